@@ -1,0 +1,121 @@
+"""The exception tree, shared by the client and the server."""
+
+from __future__ import annotations
+
+from typing import ClassVar
+
+
+class Error(Exception):
+    """The base of every exception that Tapewire raises."""
+
+    code: ClassVar[str] = "internal"
+    """The name of this kind of error on the wire."""
+
+    _node: int | None = None  # the def's node that failed
+    _command: int | None = None  # the stream command in which the failure began
+    _located: bool = False  # whether the message names the user's line yet
+
+
+class TraceError(Error):
+    """The code does something that a trace cannot record."""
+
+    code = "trace_error"
+
+
+class InvalidArgument(Error):
+    """A shape, dtype, index, def or setting is wrong."""
+
+    code = "invalid_argument"
+
+
+class NotFound(Error):
+    """No function, tensor, tape, variable, feed or device has that name."""
+
+    code = "not_found"
+
+
+class FeedClosed(Error):
+    """The feed takes no more items, or has no more to give."""
+
+    code = "feed_closed"
+
+
+class DeadlineExceeded(Error, TimeoutError):
+    """A wait outlasted its timeout."""
+
+    code = "deadline_exceeded"
+
+
+class Cancelled(Error):
+    """The work was called off, or the producer that it waited for failed."""
+
+    code = "cancelled"
+
+
+class ResourceExhausted(Error):
+    """The work needs more memory than there is, or passes a limit."""
+
+    code = "resource_exhausted"
+
+
+class Unauthenticated(Error):
+    """The token is missing or wrong."""
+
+    code = "unauthenticated"
+
+
+class Unavailable(Error):
+    """The server cannot be reached, or is stopping."""
+
+    code = "unavailable"
+
+
+class SessionLost(Error):
+    """The session has ended, and its tensors are gone."""
+
+    code = "session_lost"
+
+
+# Where NumPy raises a built-in exception, ours is an instance of that too.
+
+
+class InvalidValue(InvalidArgument, ValueError):
+    """An `InvalidArgument` where NumPy raises `ValueError`."""
+
+
+class InvalidType(InvalidArgument, TypeError):
+    """An `InvalidArgument` where NumPy raises `TypeError`."""
+
+
+class InvalidIndex(InvalidArgument, IndexError):
+    """An `InvalidArgument` where NumPy raises `IndexError`."""
+
+
+class InvalidAxis(InvalidValue, InvalidIndex):
+    """An axis that the array lacks; NumPy's `AxisError` has the same two bases."""
+
+
+class OutOfRange(InvalidArgument, OverflowError):
+    """A number that its dtype cannot hold."""
+
+
+class Unsupported(TraceError, TypeError):
+    """A part of NumPy that has no lowering."""
+
+
+_BY_NAME: dict[str, type[Error]] = {
+    name: kind
+    for name, kind in list(globals().items())
+    if isinstance(kind, type) and issubclass(kind, Error)
+}
+
+
+def by_name(name: str) -> type[Error]:
+    """The class that a peer named; one that only a newer peer knows is a plain `Error`."""
+    return _BY_NAME.get(name, Error)
+
+
+def quote(value: object, limit: int = 80) -> str:
+    """A repr of untrusted input that is short enough for a message."""
+    text = repr(value)
+    return text if len(text) <= limit else text[: limit - 3] + "..."

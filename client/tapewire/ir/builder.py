@@ -1,0 +1,114 @@
+"""Building a graph node by node. Every node is type-checked, so this is also the verifier."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from tapewire.errors import Error, InvalidValue, quote
+from tapewire.ir import dims, ops
+from tapewire.ir.graph import Graph, Node, live_nodes
+from tapewire.ir.types import TensorType
+
+
+class Builder:
+    def __init__(self, reserved: Iterable[str] = ()) -> None:
+        """`reserved` holds names that will be defined later, for fresh names to avoid."""
+        self.inputs: list[str] = []
+        self.nodes: list[Node] = []
+        self.types: dict[str, TensorType] = {}
+        self.origin: int | None = None
+        """What new nodes get as their origin; None gives each its own index."""
+        self._reserved = set(reserved)
+        self._counters: dict[str, int] = {}
+
+    @classmethod
+    def extending(cls, graph: Graph) -> Builder:
+        builder = cls()
+        builder.inputs, builder.nodes = list(graph.inputs), list(graph.nodes)
+        builder.types = dict(graph.types)
+        return builder
+
+    def fresh(self, stem: str = "v") -> str:
+        while True:
+            number = self._counters[stem] = self._counters.get(stem, -1) + 1
+            if self._is_free(name := f"{stem}{number}"):
+                return name
+
+    def unique(self, name: str) -> str:
+        """`name` if it is free, else a fresh name like it."""
+        name = name[:240]
+        return name if self._is_free(name) else self.fresh(name + "_")
+
+    def _is_free(self, name: str) -> bool:
+        return name not in self.types and name not in self._reserved
+
+    def _define(self, name: str, type_: TensorType) -> None:
+        if name in self.types:
+            raise InvalidValue(f"the value {quote(name)} is assigned twice")
+        self.types[name] = type_
+
+    def types_of(self, names: Iterable[str]) -> list[TensorType]:
+        try:
+            return [self.types[name] for name in names]
+        except KeyError as missing:
+            raise InvalidValue(f"the value {missing} is used but not yet defined") from None
+
+    def input(self, name: str, type_: TensorType) -> str:
+        self._define(name, type_)
+        self.inputs.append(name)
+        return name
+
+    def add(
+        self,
+        op: str,
+        inputs: Sequence[str],
+        attrs: Mapping[str, Any],
+        outputs: Sequence[str] | None = None,
+    ) -> tuple[str, ...]:
+        results = ops.infer(op, self.types_of(inputs), attrs)
+        names = tuple([self.fresh() for _ in results] if outputs is None else outputs)
+        if len(names) != len(results):
+            raise InvalidValue(f"{op} gives {len(results)} output(s), not {len(names)}")
+        for name, type_ in zip(names, results, strict=True):
+            self._define(name, type_)
+        origin = len(self.nodes) if self.origin is None else self.origin
+        self.nodes.append(Node(op, tuple(inputs), names, attrs, origin))
+        return names
+
+    def copy(self, node: Node) -> None:
+        self.origin = node.origin
+        self.add(node.op, node.inputs, node.attrs, node.outputs)
+
+    def finish(self, outputs: Iterable[str]) -> Graph:
+        outputs = tuple(outputs)
+        self.types_of(outputs)
+        return Graph(tuple(self.inputs), tuple(self.nodes), outputs, self.types)
+
+    def extract(self, inputs: Sequence[str], outputs: Sequence[str]) -> Graph:
+        """The part that computes `outputs` from `inputs`, which may be any of the values."""
+        nodes = live_nodes(self.nodes, outputs, inputs)
+        names = [*inputs, *(name for node in nodes for name in node.outputs)]
+        return Graph(tuple(inputs), tuple(nodes), tuple(outputs), {n: self.types[n] for n in names})
+
+
+def specialize(graph: Graph, sizes: Mapping[str, int]) -> Graph:
+    """The graph with its named dims bound, and every type rule checked again."""
+    if not sizes:
+        return graph
+    builder = Builder()
+    for name in graph.inputs:
+        builder.input(name, graph.types[name].bound(sizes))
+    for node in graph.nodes:
+        try:
+            attrs = dict(node.attrs)
+            for key, kind in ops.OPS[node.op].attrs.items():
+                if kind == "dim":
+                    attrs[key] = dims.evaluate(attrs[key], sizes)
+                elif kind == "dims":
+                    attrs[key] = tuple(dims.evaluate(dim, sizes) for dim in attrs[key])
+            builder.copy(node._replace(attrs=attrs))
+        except Error as error:
+            error._node = node.origin
+            raise
+    return builder.finish(graph.outputs)

@@ -1,0 +1,61 @@
+"""The immutable records that make up a def."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from tapewire.errors import InvalidValue, quote
+from tapewire.ir.types import TensorType
+
+MAX_NAME = 256
+
+
+class Node(NamedTuple):
+    op: str
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    attrs: Mapping[str, Any]
+    origin: int
+    """The index of the node that this one came from, in the def that the client wrote."""
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Graph:
+    """Nodes in order, over values that are each assigned once. Only a `Builder` makes one."""
+
+    inputs: tuple[str, ...]
+    nodes: tuple[Node, ...]
+    outputs: tuple[str, ...]
+    types: Mapping[str, TensorType]
+
+    def types_of(self, names: Iterable[str]) -> tuple[TensorType, ...]:
+        return tuple([self.types[name] for name in names])
+
+
+def is_name(name: object) -> bool:
+    return isinstance(name, str) and 0 < len(name) <= MAX_NAME and name.isprintable()
+
+
+def check_name(name: Any, what: str) -> str:
+    """Every name that a client chooses passes here."""
+    if not is_name(name):
+        raise InvalidValue(
+            f"{what} must be 1 to {MAX_NAME} printable characters, not {quote(name)}"
+        )
+    return str(name)
+
+
+def live_nodes(
+    nodes: Sequence[Node], wanted: Iterable[str], given: Iterable[str] = ()
+) -> list[Node]:
+    """The nodes, in order, that it takes to compute `wanted` when `given` is at hand."""
+    known = set(given)
+    needed = set(wanted) - known
+    kept = []
+    for node in reversed(nodes):
+        if not needed.isdisjoint(node.outputs):
+            kept.append(node)
+            needed.update(name for name in node.inputs if name not in known)
+    return kept[::-1]

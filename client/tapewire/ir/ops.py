@@ -1,0 +1,257 @@
+"""The op table: each op's attrs and type rule.
+
+A rule checks all that the dims' forms can show. It runs again once a call has bound the named
+dims, and then its checks are complete: kernels rely on that, and test no bounds of their own
+except for indices that are data.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, Literal, NamedTuple, TypeVar
+
+from tapewire.errors import InvalidAxis, InvalidIndex, InvalidType, InvalidValue, quote
+from tapewire.ir import dims, dtypes
+from tapewire.ir.dims import Dim, Shape, Sym
+from tapewire.ir.dtypes import BOOL, INT64, DType
+from tapewire.ir.elementwise import ELEMENTWISE, Signature
+from tapewire.ir.literal import Constant
+from tapewire.ir.types import TensorType, check_shape
+
+AttrKind = Literal["int", "ints", "dim", "dims", "dtype", "tensor"]
+Rule = Callable[..., TensorType | list[TensorType]]
+R = TypeVar("R", bound=Rule)
+
+
+class Op(NamedTuple):
+    rule: Rule
+    arity: int
+    variadic: bool  # whether it takes more inputs than `arity` too
+    attrs: Mapping[str, AttrKind]
+
+
+OPS: dict[str, Op] = {}
+VIEWS = frozenset({"identity", "stop_gradient", "broadcast", "reshape", "transpose", "slice"})
+"""Ops that compute nothing: they only say where an operand's elements are."""
+
+
+def infer(op: str, inputs: Sequence[TensorType], attrs: Mapping[str, Any]) -> list[TensorType]:
+    """The types of a node's outputs, or the error that says why it is wrong."""
+    rule, arity, variadic, _ = OPS[op]
+    if len(inputs) < arity or (len(inputs) > arity and not variadic):
+        count = f"at least {arity}" if variadic else arity
+        raise InvalidValue(f"{op} takes {count} input(s), not {len(inputs)}")
+    result = rule(*inputs, **attrs)
+    return result if isinstance(result, list) else [result]
+
+
+def lookup(op: object) -> Op:
+    if not isinstance(op, str) or op not in OPS:
+        raise InvalidValue(f"there is no op {quote(op)}")
+    return OPS[op]
+
+
+def _op(names: str, arity: int, variadic: bool = False, **attrs: AttrKind) -> Callable[[R], R]:
+    def register(rule: R) -> R:
+        OPS.update(dict.fromkeys(names.split(), Op(rule, arity, variadic, attrs)))
+        return rule
+
+    return register
+
+
+def _alike(first: TensorType, *rest: TensorType, shapes: bool = True) -> TensorType:
+    for other in rest:
+        if other.dtype != first.dtype:
+            raise InvalidType(f"the dtypes of {first} and {other} differ; cast one")
+        if shapes and other.shape != first.shape:
+            raise InvalidValue(f"the shapes of {first} and {other} differ; broadcast one")
+    return first
+
+
+def _of_kind(x: TensorType, kinds: str) -> TensorType:
+    if x.dtype.kind not in kinds:
+        words = {"b": "bool", "i": "signed", "u": "unsigned", "f": "float"}
+        raise InvalidType(f"expected a {' or '.join(words[k] for k in kinds)} operand, not {x}")
+    return x
+
+
+def _without(x: TensorType, axes: Sequence[int]) -> Shape:
+    if len(set(axes)) != len(axes) or any(not 0 <= axis < len(x.shape) for axis in axes):
+        raise InvalidAxis(f"{list(axes)} are not distinct axes of {x}")
+    return tuple(dim for axis, dim in enumerate(x.shape) if axis not in axes)
+
+
+def _elementwise(signature: Signature, *operands: TensorType) -> TensorType:
+    x = _of_kind(_alike(*operands), signature.kinds)
+    return TensorType(BOOL, x.shape) if signature.predicate else x
+
+
+for _name, _signature in ELEMENTWISE.items():
+    _op(_name, _signature.arity)(partial(_elementwise, _signature))
+
+
+@_op("where", 3)
+def _where(condition: TensorType, x: TensorType, y: TensorType) -> TensorType:
+    _alike(_of_kind(condition, "b"), TensorType(BOOL, x.shape))
+    return _alike(x, y)
+
+
+@_op("cast", 1, dtype="dtype")
+def _cast(x: TensorType, dtype: DType) -> TensorType:
+    return TensorType(dtype, x.shape)
+
+
+@_op("constant", 0, value="tensor")
+def _constant(value: Constant) -> TensorType:
+    return value.type
+
+
+@_op("dim", 0, value="dim")
+def _dim(value: Dim) -> TensorType:
+    if isinstance(value, int) and abs(value) > dims.MAX_SIZE:
+        raise InvalidValue(f"the dim {value} is too large")
+    return TensorType(INT64, ())
+
+
+@_op("iota", 0, size="dim")
+def _iota(size: Dim) -> TensorType:
+    return TensorType(INT64, check_shape((size,)))
+
+
+_op("identity stop_gradient", 1)(_alike)
+_op("reassign", 2)(_alike)
+
+
+@_op("broadcast", 1, shape="dims")
+def _broadcast(x: TensorType, shape: Shape) -> TensorType:
+    pairs = zip(reversed(x.shape), reversed(shape), strict=False)
+    if len(x.shape) > len(shape) or any(old not in (1, new) for old, new in pairs):
+        raise InvalidValue(f"cannot broadcast shape {x.shape} to {shape}")
+    return TensorType(x.dtype, check_shape(shape))
+
+
+@_op("reshape", 1, shape="dims")
+def _reshape(x: TensorType, shape: Shape) -> TensorType:
+    gap = dims.product(x.shape) - dims.product(check_shape(shape))
+    if gap != 0 and not (isinstance(gap, Sym) and len(gap.terms) > 1):
+        raise InvalidValue(f"cannot reshape an array of shape {x.shape} into shape {shape}")
+    return TensorType(x.dtype, shape)
+
+
+@_op("transpose", 1, axes="ints")
+def _transpose(x: TensorType, axes: tuple[int, ...]) -> TensorType:
+    if _without(x, axes):
+        raise InvalidValue(f"{list(axes)} does not name every axis of {x}")
+    return TensorType(x.dtype, tuple(x.shape[axis] for axis in axes))
+
+
+@_op("slice", 1, starts="dims", sizes="dims", steps="ints")
+def _slice(x: TensorType, starts: Shape, sizes: Shape, steps: tuple[int, ...]) -> TensorType:
+    if not len(x.shape) == len(starts) == len(sizes) == len(steps) or 0 in steps:
+        raise InvalidValue(f"a slice of {x} needs a start, a size and a nonzero step for each axis")
+    for axis, (dim, start, size, step) in enumerate(
+        zip(x.shape, starts, sizes, steps, strict=True)
+    ):
+        if isinstance(dim, int) and isinstance(start, int) and isinstance(size, int) and size > 0:
+            for index in (start, start + (size - 1) * step):
+                if not 0 <= index < dim:
+                    raise InvalidIndex(
+                        f"index {index} is out of bounds for axis {axis} with size {dim}"
+                    )
+    return TensorType(x.dtype, check_shape(sizes))
+
+
+@_op("update_slice", 2, starts="dims", steps="ints")
+def _update_slice(x: TensorType, new: TensorType, starts: Shape, steps: Any) -> TensorType:
+    _alike(_slice(x, starts, new.shape, steps), new)
+    return x
+
+
+@_op("concatenate", 1, variadic=True, axis="int")
+def _concatenate(*parts: TensorType, axis: int) -> TensorType:
+    first = _alike(*parts, shapes=False)
+    rest = _without(first, [axis])
+    total: Dim = 0
+    for part in parts:
+        if len(part.shape) != len(first.shape) or _without(part, [axis]) != rest:
+            raise InvalidValue(
+                f"cannot concatenate shapes {first.shape} and {part.shape} along axis {axis}"
+            )
+        total = total + part.shape[axis]
+    return TensorType(first.dtype, check_shape((*rest[:axis], total, *rest[axis:])))
+
+
+@_op("gather", 2, variadic=True)
+def _gather(x: TensorType, *indices: TensorType) -> TensorType:
+    if len(indices) > len(x.shape):
+        raise InvalidIndex(f"too many indices for {x}: {len(indices)}")
+    index = _alike(*indices)
+    if index.dtype != INT64:
+        raise InvalidType(f"indices are int64, not {index}")
+    return TensorType(x.dtype, check_shape(index.shape + x.shape[len(indices) :]))
+
+
+@_op("scatter", 3, variadic=True)
+def _scatter(x: TensorType, new: TensorType, *indices: TensorType) -> TensorType:
+    _alike(_gather(x, *indices), new)
+    return x
+
+
+@_op("scatter_add", 3, variadic=True)
+def _scatter_add(x: TensorType, *rest: TensorType) -> TensorType:
+    return _scatter(_of_kind(x, "iuf"), *rest)
+
+
+@_op("sum prod", 1, axes="ints")
+def _total(x: TensorType, axes: tuple[int, ...]) -> TensorType:
+    return TensorType(x.dtype, _without(_of_kind(x, "iuf"), axes))
+
+
+@_op("max min", 1, axes="ints")
+def _extreme(x: TensorType, axes: tuple[int, ...]) -> TensorType:
+    shape = _without(x, axes)
+    if any(x.shape[axis] == 0 for axis in axes):
+        raise InvalidValue(f"an empty axis of {x} has no largest or smallest element")
+    return TensorType(x.dtype, shape)
+
+
+@_op("argmax argmin", 1, axis="int")
+def _position(x: TensorType, axis: int) -> TensorType:
+    return TensorType(INT64, _extreme(x, (axis,)).shape)
+
+
+@_op("cumsum", 1, axis="int")
+def _cumsum(x: TensorType, axis: int) -> TensorType:
+    _without(x, [axis])
+    return _of_kind(x, "iuf")
+
+
+@_op("recurrence", 2)
+def _recurrence(a: TensorType, b: TensorType) -> TensorType:
+    _without(a, [0])
+    return _of_kind(_alike(a, b), "f")
+
+
+@_op("matmul", 2)
+def _matmul(a: TensorType, b: TensorType) -> TensorType:
+    _of_kind(_alike(a, b, shapes=False), "iuf")
+    if min(len(a.shape), len(b.shape)) < 2 or a.shape[:-2] != b.shape[:-2]:
+        raise InvalidValue(f"matmul needs matrices with equal batch dims, not {a} and {b}")
+    if a.shape[-1] != b.shape[-2]:
+        raise InvalidValue(f"matmul: the inner dims of {a} and {b} differ")
+    return TensorType(a.dtype, check_shape(a.shape[:-1] + b.shape[-1:]))
+
+
+@_op("gradient", 3, variadic=True, targets="int", sources="int")
+def _gradient(*inputs: TensorType, targets: int, sources: int) -> list[TensorType]:
+    if min(targets, sources) < 1 or 2 * targets + sources > len(inputs):
+        raise InvalidValue(
+            "gradient takes the targets, a cotangent for each, the sources, then any stops"
+        )
+    for target, cotangent in zip(inputs[:targets], inputs[targets:], strict=False):
+        _alike(target, cotangent)
+    for x in inputs:
+        if not dtypes.is_inexact(x.dtype):
+            raise InvalidType(f"{x} has no gradient")
+    return list(inputs[2 * targets : 2 * targets + sources])

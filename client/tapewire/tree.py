@@ -1,0 +1,147 @@
+"""Trees: nests of tuples, lists, dicts, named tuples and dataclasses.
+
+`map` and `leaves` are public. `None` is a tree with no leaves.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+from tapewire.errors import InvalidValue
+
+__all__ = ["leaves", "map"]
+
+
+class Branch(NamedTuple):
+    """A container's type and keys, and the structures of its children. A leaf's is None."""
+
+    kind: type
+    keys: tuple[Any, ...] | None
+    children: tuple[Branch | None, ...]
+    factory: Any = None  # of a defaultdict
+
+    def labels(self) -> Iterable[Any]:
+        return range(len(self.children)) if self.keys is None else self.keys
+
+
+Structure = Branch | None
+_NOTHING = Branch(type(None), None, ())
+_DICTS = (dict, OrderedDict, defaultdict)
+
+
+def _open(tree: Any) -> tuple[tuple[Any, ...] | None, Iterable[Any]] | None:
+    """A container's keys and children, or None for a leaf."""
+    kind = type(tree)
+    if kind is tuple or kind is list:
+        return None, tree
+    if kind in _DICTS:
+        return tuple(tree), tree.values()
+    if tree is None:
+        return None, ()
+    if issubclass(kind, tuple) and hasattr(kind, "_fields"):
+        return tree._fields, tree
+    if hasattr(kind, "__dataclass_fields__"):
+        # What __post_init__ added travels with the fields, since __init__ is not run again.
+        fields = [field.name for field in dataclasses.fields(tree) if hasattr(tree, field.name)]
+        names = tuple(dict.fromkeys([*fields, *getattr(tree, "__dict__", ())]))
+        return names, [getattr(tree, name) for name in names]
+    return None
+
+
+def _flatten(tree: Any, found: list[Any]) -> Structure:
+    opened = _open(tree)
+    if opened is None:
+        found.append(tree)
+        return None
+    children = tuple([_flatten(child, found) for child in opened[1]])
+    factory = tree.default_factory if type(tree) is defaultdict else None
+    return Branch(type(tree), opened[0], children, factory)
+
+
+def flatten(tree: Any) -> tuple[list[Any], Structure]:
+    """The leaves in order, and a hashable record of everything else."""
+    found: list[Any] = []
+    return found, _flatten(tree, found)
+
+
+def _build(structure: Structure, supply: Iterator[Any]) -> Any:
+    if structure is None:
+        return next(supply)
+    kind, keys, shapes, factory = structure
+    children = [_build(child, supply) for child in shapes]
+    if keys is None:
+        return None if structure == _NOTHING else kind(children)
+    if issubclass(kind, tuple):
+        return tuple.__new__(kind, children)
+    pairs: Any = zip(keys, children, strict=True)
+    if kind in _DICTS:
+        return defaultdict(factory, pairs) if kind is defaultdict else kind(pairs)
+    instance: Any = object.__new__(kind)
+    for name, child in pairs:
+        object.__setattr__(instance, name, child)
+    return instance
+
+
+def unflatten(structure: Structure, found: Iterable[Any]) -> Any:
+    """The inverse of `flatten`."""
+    return _build(structure, iter(found))
+
+
+def paths(structure: Structure, prefix: str = "") -> list[str]:
+    """Each leaf's dotted path, such as `params.w`."""
+    if structure is None:
+        return [prefix]
+    return [
+        path
+        for label, child in zip(structure.labels(), structure.children, strict=True)
+        for path in paths(child, f"{prefix}.{label}" if prefix else str(label))
+    ]
+
+
+def flatten_like(structure: Structure, tree: Any, where: str) -> list[Any]:
+    """What `tree` holds at each leaf of `structure`, which may itself be a container.
+
+    Children with keys are matched by key, and the rest by position.
+    """
+    if structure is None:
+        return [tree]
+    opened = _open(tree)
+    if opened is not None and (tree is None) == (structure == _NOTHING):
+        keys, children = opened[0], list(opened[1])
+        if keys is not None and structure.keys is not None:
+            fits = set(keys) == set(structure.keys)
+            by_key = dict(zip(keys, children, strict=True))
+            children = [by_key.get(key) for key in structure.keys]
+        else:
+            sequences = isinstance(tree, tuple | list) and issubclass(structure.kind, tuple | list)
+            fits = (sequences or tree is None) and len(children) == len(structure.children)
+        if fits:
+            parts = zip(structure.labels(), structure.children, children, strict=True)
+            return [x for k, s, child in parts for x in flatten_like(s, child, f"{where}.{k}")]
+    raise InvalidValue(f"{where} should be {_show(structure)}, but is {_show(flatten(tree)[1])}")
+
+
+def _show(structure: Structure) -> str:
+    if structure is None:
+        return "a single value"
+    if structure == _NOTHING:
+        return "None"
+    name = structure.kind.__name__
+    if structure.keys is None:
+        return f"a {name} of {len(structure.children)}"
+    return f"a {name} with the keys {list(structure.keys)}"
+
+
+def leaves(tree: Any) -> list[Any]:
+    """The leaves of `tree`, in order."""
+    return flatten(tree)[0]
+
+
+def map(f: Callable[..., Any], tree: Any, *rest: Any) -> Any:
+    """A tree like `tree`, of `f` applied to each leaf and to its counterparts in `rest`."""
+    found, structure = flatten(tree)
+    others = [flatten_like(structure, other, f"rest[{i}]") for i, other in enumerate(rest)]
+    return unflatten(structure, [f(*group) for group in zip(found, *others, strict=True)])

@@ -1,0 +1,188 @@
+"""The stream's commands, from client to server.
+
+A handle is a name in the session's table, for a tensor, a variable, a function or a tape. The
+client picks it, so it can be used at once. Commands in a session's main lane run in order; the rest
+act on arrival, and wait, if they must, without holding up anything else.
+"""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from msgspec import Struct
+
+
+class Message(Struct, array_like=True, tag=True, gc=False):
+    """Fields are sent by position, so a new one goes last and has a default."""
+
+
+class Inline(Struct, array_like=True, frozen=True, gc=False):
+    """A small host tensor that travels inside its command."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    data: memoryview
+
+
+Operand = str | Inline
+
+
+class Take(Struct, array_like=True, frozen=True):
+    """Dequeue one item, and pass its tensors as the inputs at these positions."""
+
+    feed: str
+    timeout_ms: float | None
+    inputs: tuple[int, ...]
+
+
+class Put(Struct, array_like=True, frozen=True):
+    """Enqueue the outputs at these positions as one item."""
+
+    feed: str
+    timeout_ms: float | None
+    outputs: tuple[int, ...]
+
+
+# The main lane. Only Sync, Stats, OpenVariable and a Call that asks get a reply; any may fail.
+
+
+class Register(Message):
+    handle: str
+    definition: str
+
+
+class Call(Message):
+    function: str
+    inputs: list[Operand | None]  # None where a feed gives the input
+    outputs: list[str | None]  # None where the client wants no handle
+    device: str
+    tapes: tuple[str, ...] = ()
+    takes: tuple[Take, ...] = ()
+    puts: tuple[Put, ...] = ()
+    reply: bool = False  # with the outputs' shapes, when only the feed's item decides them
+
+
+class OpenTape(Message):
+    handle: str
+    persistent: bool
+
+
+class Watch(Message):
+    tape: str
+    handles: list[str]
+
+
+class Gradient(Message):
+    """Each output is a tensor, zeros if its source turns out not to be connected."""
+
+    tape: str
+    targets: list[str]
+    cotangents: list[Operand | None]  # None is ones
+    sources: list[str]
+    outputs: list[str]
+    tapes: tuple[str, ...]
+
+
+class OpenVariable(Message):
+    """Without a value, opens the variable of that name. Replies only if there is a name."""
+
+    handle: str
+    value: Operand | None
+    device: str
+    name: str | None
+    trainable: bool
+    if_exists: Literal["error", "open", "replace"]
+
+
+class DeleteVariable(Message):
+    handle: str
+
+
+class Sync(Message):
+    """With `closing`, calls no longer wait for a feed that has stalled."""
+
+    closing: bool = False
+
+
+class Stats(Message):
+    pass
+
+
+# On arrival. All but Upload, Chunk, Release and Cancel get a reply.
+
+
+class Upload(Message):
+    """Announces a tensor. Its handle is valid once chunks have brought all its bytes."""
+
+    handle: str
+    dtype: str
+    shape: tuple[int, ...]
+    device: str
+
+
+class Chunk(Message):
+    handle: str
+    data: memoryview
+    for_feed: bool  # then it counts against that feed's credit, and not the main lane's
+
+
+class Release(Message):
+    handles: list[str]
+
+
+class Read(Message):
+    """Sends the tensors' bytes, one after another, when all of them are ready.
+
+    A variable is read in its turn in the main lane. `span` limits a lone tensor to a range of
+    elements; an empty one only waits.
+    """
+
+    handles: list[str]
+    span: tuple[int, int] | None = None
+
+
+class Cancel(Message):
+    """Calls off the session's pending calls and waits, or with `command` only that wait."""
+
+    command: int | None = None
+
+
+class List(Message):
+    kind: str
+
+
+class OpenFeed(Message):
+    name: str
+    create: bool
+    spec: str | None  # a JSON list of types
+    structure: str | None  # how the SDK nests an item's tensors; the server only keeps it
+    capacity: int | None
+    producers: int | None
+
+
+class Enqueue(Message):
+    feed: str
+    tensors: list[Operand]
+    structure: str | None
+    device: str
+    timeout_ms: float | None
+    fill: int | None = None  # items of one fill stop at the first that fails, and ignore Cancel
+
+
+class Dequeue(Message):
+    feed: str
+    count: int | None  # None for one item as it is, else that many stacked
+    allow_partial: bool
+    timeout_ms: float | None
+
+
+class FeedControl(Message):
+    feed: str
+    action: Literal["size", "close", "delete", "finish"]  # a producer has finished
+    failure: str | None = None  # why that producer stopped early
+
+
+Command = (
+    Register | Call | OpenTape | Watch | Gradient | OpenVariable | DeleteVariable | Sync | Stats
+    | Upload | Chunk | Release | Read | Cancel | List | OpenFeed | Enqueue | Dequeue | FeedControl
+)  # fmt: skip

@@ -1,0 +1,76 @@
+"""Framing and flow control. A frame is one binary WebSocket message of MessagePack."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+import msgspec
+
+from tapewire.errors import InvalidValue
+from tapewire.wire.commands import (
+    Call,
+    Chunk,
+    Command,
+    Gradient,
+    Inline,
+    OpenTape,
+    OpenVariable,
+    Register,
+    Watch,
+)
+from tapewire.wire.replies import Reply
+
+PROTOCOL = "tapewire.v1"
+CHUNK_BYTES = 256 * 1024
+MAX_FRAME_BYTES = 64 * 1024 * 1024  # only a def comes near it
+WINDOW = 32 * 1024 * 1024
+"""The main lane's credit. A client sends nothing that costs while this much is unacknowledged."""
+
+_COMMAND_COST = 4096
+
+_encode = msgspec.msgpack.Encoder().encode
+_commands = msgspec.msgpack.Decoder(tuple[int, list[Command]])
+_replies = msgspec.msgpack.Decoder(list[Reply])
+
+
+def inline_bytes(operands: Iterable[object]) -> int:
+    return sum([x.data.nbytes for x in operands if type(x) is Inline])
+
+
+def cost(command: Command) -> int:
+    """The credit that a command takes. What could unblock the main lane takes none."""
+    if type(command) is Call:
+        size = inline_bytes(command.inputs)
+    elif type(command) is Chunk and not command.for_feed:
+        size = command.data.nbytes
+    elif type(command) is Gradient:
+        size = inline_bytes(command.cotangents)
+    elif type(command) is OpenVariable:
+        size = inline_bytes([command.value])
+    elif type(command) is Register:
+        size = len(command.definition)
+    elif type(command) in (OpenTape, Watch):
+        size = 0
+    else:
+        return 0
+    return min(_COMMAND_COST + size, WINDOW // 4)
+
+
+def encode_commands(first: int, commands: Sequence[Command]) -> bytes:
+    """Commands are numbered from 0; `first` is the number of this frame's first."""
+    return _encode((first, commands))
+
+
+def decode_commands(frame: bytes) -> tuple[int, list[Command]]:
+    try:
+        return _commands.decode(frame)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise InvalidValue(f"malformed frame: {error}") from None
+
+
+def encode_replies(replies: Sequence[Reply]) -> bytes:
+    return _encode(replies)
+
+
+def decode_replies(frame: bytes) -> list[Reply]:
+    return _replies.decode(frame)

@@ -1,0 +1,52 @@
+"""The stream's replies, from server to client. `command` is the number of the one answered."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tapewire import errors
+from tapewire.wire.commands import Message
+
+
+class Welcome(Message):
+    """The first message on a stream."""
+
+    session: str
+    devices: list[str]
+
+
+class Done(Message):
+    command: int
+    value: Any = None
+
+
+class Data(Message):
+    """The next bytes of a Read."""
+
+    command: int
+    data: memoryview
+
+
+class Failed(Message):
+    """`cause` is the command in which the failure began. That one is always reported first."""
+
+    command: int
+    cause: int
+    kind: str
+    message: str
+    node: int | None
+
+    @classmethod
+    def of(cls, command: int, error: errors.Error) -> Failed:
+        cause = command if error._command is None else error._command
+        return cls(command, cause, type(error).__name__, str(error), error._node)
+
+
+class Ack(Message):
+    """The main lane has finished all up to `command`. `credit` is their total cost so far."""
+
+    command: int
+    credit: int
+
+
+Reply = Welcome | Done | Data | Failed | Ack
