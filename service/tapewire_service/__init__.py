@@ -1,0 +1,1 @@
+"""The Tapewire server. Its public surface is the `tapewire` command and the HTTP API."""

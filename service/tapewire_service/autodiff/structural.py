@@ -1,0 +1,132 @@
+"""Gradient rules of the structural ops: `rule(g, y, *operands, **attrs)` for each operand.
+
+Every rule is written in ops that have rules, so derivatives of any order exist.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tapewire.ir import dims
+from tapewire.ir.dims import Dim, Shape
+from tapewire.ir.dtypes import accumulator
+from tapewire_service.autodiff.elementwise import Rule, chain, equal, where
+from tapewire_service.autodiff.expr import Expr, apply
+
+
+def _along(x: Expr, axis: int, start: Dim, size: Dim, step: int = 1) -> Expr:
+    def per_axis(others: Sequence[Any], this: Any) -> tuple[Any, ...]:
+        return (*others[:axis], this, *others[axis + 1 :])
+
+    rank = len(x.shape)
+    starts, steps = per_axis([0] * rank, start), per_axis([1] * rank, step)
+    return apply("slice", x, starts=starts, sizes=per_axis(x.shape, size), steps=steps)
+
+
+def _flip(x: Expr, axis: int = 0) -> Expr:
+    return _along(x, axis, x.shape[axis] - 1, x.shape[axis], -1)
+
+
+def _delay(x: Expr, first: float) -> Expr:
+    """`x` moved one place along axis 0, with `first` in front."""
+    padded = apply("concatenate", x.full(first, (1, *x.shape[1:])), x, axis=0)
+    return _along(padded, 0, 0, x.shape[0])
+
+
+def _inverse(axes: Sequence[int]) -> list[int]:
+    return sorted(range(len(axes)), key=axes.__getitem__)
+
+
+def _spread(reduced: Expr, x: Expr, axes: Sequence[int]) -> Expr:
+    kept = tuple(1 if axis in axes else dim for axis, dim in enumerate(x.shape))
+    return reduced.reshape(kept).broadcast(x.shape)
+
+
+def _broadcast(g: Expr, y: Expr, x: Expr, shape: Shape) -> Expr:
+    aligned = (1,) * (len(shape) - len(x.shape)) + x.shape
+    axes = tuple(axis for axis, dim in enumerate(shape) if aligned[axis] != dim)
+    return (apply("sum", g, axes=axes) if axes else g).reshape(x.shape)
+
+
+def _extreme(g: Expr, y: Expr, x: Expr, axes: tuple[int, ...]) -> Expr:
+    """Elements that tie share the gradient evenly."""
+    hit = equal(x, _spread(y, x, axes)) | apply("isnan", x)
+    wide = accumulator(x.dtype)
+    share = g.cast(wide) / apply("sum", hit.cast(wide), axes=axes)
+    return where(hit, _spread(share.cast(x.dtype), x, axes), 0)
+
+
+def _prod(g: Expr, y: Expr, x: Expr, axes: tuple[int, ...]) -> Expr:
+    """The product of the others, as those before times those after: no division by a zero."""
+
+    def before(rows: Expr) -> Expr:
+        return apply("recurrence", _delay(rows, 1), _delay(rows.full(0), 1))
+
+    order = [*axes, *(axis for axis in range(len(x.shape)) if axis not in axes)]
+    moved = x.transpose(*order)
+    rows = moved.reshape((dims.product(moved.shape[: len(axes)]), *y.shape))
+    others = before(rows) * _flip(before(_flip(rows)))
+    return chain(_spread(g, x, axes), others.reshape(moved.shape).transpose(*_inverse(order)))
+
+
+def _recurrence_offset(g: Expr, y: Expr, a: Expr, b: Expr) -> Expr:
+    return _flip(apply("recurrence", _delay(_flip(a), 0), _flip(g)))
+
+
+def _scattered(g: Expr, y: Expr, x: Expr, new: Expr, *indices: Expr) -> Expr:
+    """Of repeated indices only the last was written, so only it gets a gradient."""
+    shape = indices[0].shape
+    ticket = g.source("iota", size=dims.product(shape)).reshape(shape)
+    written = apply("scatter", ticket.full(0, x.shape[: len(indices)]), ticket, *indices)
+    won = equal(apply("gather", written, *indices), ticket)
+    mask = _spread(won, new, range(len(shape), len(new.shape)))
+    return where(mask, apply("gather", g, *indices), 0)
+
+
+def _swap(x: Expr) -> Expr:
+    rank = len(x.shape)
+    return x.transpose(*range(rank - 2), rank - 1, rank - 2)
+
+
+def _concatenate(g: Expr, y: Expr, *parts: Expr, axis: int) -> list[Expr]:
+    pieces = []
+    start: Dim = 0
+    for part in parts:
+        pieces.append(_along(g, axis, start, part.shape[axis]))
+        start = start + part.shape[axis]
+    return pieces
+
+
+JOINT_RULES: dict[str, Callable[..., list[Expr]]] = {"concatenate": _concatenate}
+"""Rules that give every operand's cotangent at once."""
+
+STRUCTURAL_RULES: dict[str, tuple[Rule | None, ...]] = {
+    "identity": (lambda g, y, x: g,),
+    "reassign": (lambda g, y, old, new: g,),
+    "cast": (lambda g, y, x, dtype: g.cast(x.dtype),),
+    "broadcast": (_broadcast,),
+    "reshape": (lambda g, y, x, shape: g.reshape(x.shape),),
+    "transpose": (lambda g, y, x, axes: g.transpose(*_inverse(axes)),),
+    "slice": (lambda g, y, x, sizes, **at: apply("update_slice", x.full(0), g, **at),),
+    "update_slice": (
+        lambda g, y, x, new, **at: apply("update_slice", g, new.full(0), **at),
+        lambda g, y, x, new, **at: apply("slice", g, sizes=new.shape, **at),
+    ),
+    "gather": (lambda g, y, x, *at: apply("scatter_add", x.full(0), g, *at),),
+    "scatter": (lambda g, y, x, new, *at: apply("scatter", g, new.full(0), *at), _scattered),
+    "scatter_add": (lambda g, *_: g, lambda g, y, x, new, *at: apply("gather", g, *at)),
+    "sum": (lambda g, y, x, axes: _spread(g, x, axes),),
+    "prod": (_prod,),
+    "max": (_extreme,),
+    "min": (_extreme,),
+    "cumsum": (lambda g, y, x, axis: _flip(apply("cumsum", _flip(g, axis), axis=axis), axis),),
+    "recurrence": (
+        lambda g, y, a, b: chain(_recurrence_offset(g, y, a, b), _delay(y, 0)),
+        _recurrence_offset,
+    ),
+    "matmul": (
+        lambda g, y, a, b: apply("matmul", g, _swap(b)),
+        lambda g, y, a, b: apply("matmul", _swap(a), g),
+    ),
+}

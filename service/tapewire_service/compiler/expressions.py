@@ -1,0 +1,149 @@
+"""One C expression for each elementwise op. The C and the CUDA kernels both use it.
+
+`{0}`, `{1}` and `{2}` are the operands, `{f}` is libm's suffix, `{U}` an unsigned type in which
+integer arithmetic wraps without undefined behaviour, and `{bits}` the width. The `tw_` helpers are
+in `helpers.h`. A float16 is computed as a float and rounded after every op, as in NumPy.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from importlib import resources
+
+from tapewire.ir.dtypes import FLOAT16, FLOAT64, DType
+from tapewire_service.compiler.kernel import Kernel
+
+HELPERS = resources.files(__package__).joinpath("helpers.h").read_text()
+
+_LIBM = {
+    **{op: op for op in ("exp2", "expm1", "log2", "log10", "log1p", "cbrt")},
+    **{op: op for op in ("sin", "cos", "tan", "sinh", "cosh")},
+    **{f"arc{op}": f"a{op}" for op in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
+}
+SCALAR_ON_CPU = frozenset({*_LIBM, "arctan2", "hypot", "power", "logaddexp"})
+"""Ops that C runs an element at a time. The CPU leaves them to NumPy's faster loops."""
+
+# op -> {the dtype kinds of its last operand: expression}
+EXPRESSIONS: dict[str, dict[str, str]] = {
+    **{op: {"f": name + "{f}({0})"} for op, name in _LIBM.items()},
+    **{op: {"f": op + "{f}({0})"} for op in ("sqrt", "floor", "ceil", "trunc", "rint")},
+    **{op: {"f": "tw_" + op + "{f}({0})"} for op in ("exp", "log", "tanh", "signbit")},
+    "isnan": {"f": "{0} != {0}"},
+    "isinf": {"f": "fabs{f}({0}) == tw_infinity{f}()"},
+    "isfinite": {"f": "fabs{f}({0}) < tw_infinity{f}()"},
+    "negative": {"f": "-{0}", "iu": "0 - ({U}){0}"},
+    "absolute": {"f": "fabs{f}({0})", "i": "{0} < 0 ? 0 - ({U}){0} : ({U}){0}", "u": "{0}"},
+    "sign": {"f": "{0} > 0 ? 1 : {0} < 0 ? -1 : {0} == 0 ? 0 : {0}", "iu": "({0} > 0) - ({0} < 0)"},
+    "invert": {"iu": "~{0}"},
+    "logical_not": {"b": "{0} ^ 1"},
+    "add": {"f": "{0} + {1}", "iu": "({U}){0} + ({U}){1}"},
+    "subtract": {"f": "{0} - {1}", "iu": "({U}){0} - ({U}){1}"},
+    "multiply": {"f": "{0} * {1}", "iu": "({U}){0} * ({U}){1}"},
+    "chain": {"f": "{0} == 0 ? {0} : {0} * {1}"},
+    "divide": {"f": "{0} / {1}"},
+    "floor_divide": {
+        "f": "tw_floor_divide{f}({0}, {1})",
+        "i": "tw_floor_divide_i({0}, {1})",
+        "u": "{1} == 0 ? 0 : {0} / {1}",
+    },
+    "remainder": {
+        "f": "tw_remainder{f}({0}, {1})",
+        "i": "tw_remainder_i({0}, {1})",
+        "u": "{1} == 0 ? 0 : {0} % {1}",
+    },
+    "fmod": {
+        "f": "fmod{f}({0}, {1})",
+        "i": "{1} == 0 || {1} == -1 ? 0 : {0} % {1}",
+        "u": "{1} == 0 ? 0 : {0} % {1}",
+    },
+    "power": {"f": "pow{f}({0}, {1})", "iu": "tw_power_u((u64){0}, (u64){1})"},
+    "maximum": {"f": "({0} > {1}) | ({0} != {0}) ? {0} : {1}", "iu": "{0} > {1} ? {0} : {1}"},
+    "minimum": {"f": "({0} < {1}) | ({0} != {0}) ? {0} : {1}", "iu": "{0} < {1} ? {0} : {1}"},
+    "arctan2": {"f": "atan2{f}({0}, {1})"},
+    "hypot": {"f": "hypot{f}({0}, {1})"},
+    "copysign": {"f": "copysign{f}({0}, {1})"},
+    "logaddexp": {"f": "tw_logaddexp{f}({0}, {1})"},
+    "bitwise_and": {"iu": "{0} & {1}"},
+    "bitwise_or": {"iu": "{0} | {1}"},
+    "bitwise_xor": {"iu": "{0} ^ {1}"},
+    "left_shift": {"iu": "({U}){1} < {bits} ? ({U}){0} << {1} : 0"},
+    "right_shift": {
+        "i": "{0} >> (({U}){1} < {bits} ? {1} : {bits} - 1)",
+        "u": "{1} < {bits} ? {0} >> {1} : 0",
+    },
+    "logical_and": {"b": "{0} & {1}"},
+    "logical_or": {"b": "{0} | {1}"},
+    "logical_xor": {"b": "{0} ^ {1}"},
+    "equal": {"biuf": "{0} == {1}"},
+    "not_equal": {"biuf": "{0} != {1}"},
+    "less": {"biuf": "{0} < {1}"},
+    "less_equal": {"biuf": "{0} <= {1}"},
+    "greater": {"biuf": "{0} > {1}"},
+    "greater_equal": {"biuf": "{0} >= {1}"},
+    "where": {"biuf": "{0} ? {1} : {2}"},
+}
+
+
+def stored_type(dtype: DType) -> str:
+    if dtype.kind == "f":
+        return {2: "u16", 4: "float", 8: "double"}[dtype.itemsize]
+    return f"{'i' if dtype.kind == 'i' else 'u'}{8 * dtype.itemsize}"
+
+
+def _working_type(dtype: DType) -> str:
+    # A bool is held as wide as a float: mixing widths in a loop makes it vectorize badly.
+    return "float" if dtype == FLOAT16 else "i32" if dtype.kind == "b" else stored_type(dtype)
+
+
+def _cast(x: str, source: DType, target: DType) -> str:
+    if target.kind == "b":
+        return f"{x} != 0"
+    if source.kind == "f" and target.kind != "f":
+        via = "u64" if stored_type(target) == "u64" else "i32"
+        return f"tw_to_{'i64' if stored_type(target) in ('u32', 'i64') else via}({x})"
+    return f"tw_narrow({x})" if (source, target) == (FLOAT64, FLOAT16) else x
+
+
+def _expression(op: str, operands: Sequence[str], dtype: DType) -> str:
+    template = next(text for kinds, text in EXPRESSIONS[op].items() if dtype.kind in kinds)
+    wide = dtype.itemsize == 8
+    return template.format(
+        *operands, f="" if wide else "f", U="u64" if wide else "u32", bits=8 * dtype.itemsize
+    )
+
+
+def _define(number: int, dtype: DType, value: str) -> str:
+    return f"const {_working_type(dtype)} v{number} = ({_working_type(dtype)})({value});"
+
+
+def load(number: int, dtype: DType, element: str) -> str:
+    """The statement that defines a value from an element in memory."""
+    return _define(number, dtype, f"tw_from_half({element})" if dtype == FLOAT16 else element)
+
+
+def scalars(kernel: Kernel) -> list[str]:
+    """The statements that define the kernel's constants from the parameters `p`."""
+    lines = []
+    for i, dtype in enumerate(kernel.scalars):
+        bits = f"(u{8 * dtype.itemsize})p[{kernel.scalar_at(i)}]"
+        if dtype.kind == "f" and dtype != FLOAT16:
+            bits = f"tw_{stored_type(dtype)}({bits})"
+        lines.append(load(len(kernel.loads) + i, dtype, bits))
+    return lines
+
+
+def body(kernel: Kernel, index: str) -> list[str]:
+    """The statements that compute one element from the loads, and store it in `out0[index]`..."""
+    dtypes = kernel.dtypes()
+    lines = []
+    first = len(kernel.loads) + len(kernel.scalars)
+    for number, (op, dtype, operands) in enumerate(kernel.body, first):
+        names, source = [f"v{i}" for i in operands], dtypes[operands[-1]]
+        value = _cast(names[0], source, dtype) if op == "cast" else _expression(op, names, source)
+        if dtype == FLOAT16:
+            value = f"tw_from_half(tw_to_half((float)({value})))"
+        lines.append(_define(number, dtype, value))
+    for i, number in enumerate(kernel.stores):
+        convert = "tw_to_half" if dtypes[number] == FLOAT16 else f"({stored_type(dtypes[number])})"
+        lines.append(f"out{i}[{index}] = {convert}(v{number});")
+    return lines

@@ -1,0 +1,94 @@
+"""The `Device` interface, written over an array module."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+from tapewire.ir.dtypes import HostArray
+from tapewire.ir.graph import Graph
+from tapewire.ir.types import TensorType
+from tapewire_service.compiler.kernel import Launch
+from tapewire_service.compiler.plan import Plan, compile_plan
+from tapewire_service.compiler.schedule import Policy
+
+
+class Device(ABC):
+    """The runtime handles a device's arrays only through this. They are all C-contiguous."""
+
+    name: str
+    description: str
+    kernels: str
+    """What runs elementwise work: "c", "cuda" or "numpy"."""
+    memory_bytes: int
+    is_host: bool
+    """Whether reading an array costs nothing and cannot wait."""
+    xp: Any
+    policy: Policy
+
+    @abstractmethod
+    def active(self) -> AbstractContextManager[object]:
+        """Sets up the calling thread to use `xp`."""
+
+    @abstractmethod
+    def launchers(self, launches: Sequence[Launch]) -> list[Callable[..., None]]: ...
+
+    @abstractmethod
+    def to_host(self, array: Any) -> HostArray:
+        """The array's values, which the caller must not write."""
+
+    @abstractmethod
+    def synchronize(self) -> None:
+        """Waits until the work that was started has finished."""
+
+    def compile(self, graph: Graph, sizes: Mapping[str, int]) -> Plan:
+        with self.active():
+            return compile_plan(graph, sizes, self)
+
+    def run(self, plan: Plan, arrays: Sequence[Any]) -> tuple[Any, ...]:
+        with self.active():
+            return plan.run(arrays)
+
+    def from_host(self, array: HostArray) -> Any:
+        """The caller gives the array up."""
+        with self.active():
+            return self.xp.asarray(array, order="C")
+
+    def empty(self, type_: TensorType) -> Any:
+        with self.active():
+            return self.xp.empty(type_.sizes, type_.dtype)
+
+    def write(self, array: Any, start: int, chunk: HostArray, column_major: bool = False) -> None:
+        """Fill part of an array from `empty`: the flat `chunk` goes `start` elements in."""
+        with self.active():
+            target = array.T if column_major else array.reshape(-1)
+            source, done = self.xp.asarray(chunk), 0
+            for index, shape in _blocks(target.shape, start, start + chunk.size):
+                target[index] = source[done : done + math.prod(shape)].reshape(shape)
+                done += math.prod(shape)
+
+    def read(self, array: Any, start: int, stop: int) -> HostArray:
+        """A range of the elements, flat."""
+        with self.active():
+            return self.to_host(array.reshape(-1)[start:stop])
+
+
+def _blocks(
+    shape: tuple[int, ...], start: int, stop: int
+) -> Iterator[tuple[tuple[int | slice, ...], tuple[int, ...]]]:
+    """(index, shape) of the few rectangular blocks that make up a row-major range."""
+    row = math.prod(shape[1:])
+    while start < stop:
+        first, within = divmod(start, row)
+        rows = 0 if within else (stop - start) // row
+        if rows:
+            yield (slice(first, first + rows),), (rows, *shape[1:])
+            start += rows * row
+        else:
+            end = min(row, within + stop - start)
+            for index, block in _blocks(shape[1:], within, end):
+                yield (first, *index), block
+            start += end - within

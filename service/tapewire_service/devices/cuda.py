@@ -1,0 +1,66 @@
+"""A CUDA device: CuPy, with one stream, a limited pool, and generated elementwise kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from tapewire.ir.dtypes import HostArray
+from tapewire.lru import Lru
+from tapewire_service.compiler import cuda_source
+from tapewire_service.compiler.kernel import Kernel, Launch
+from tapewire_service.compiler.schedule import Policy
+from tapewire_service.compiler.simplify import POINTWISE
+from tapewire_service.devices.base import Device
+
+_THREADS, _MAX_BLOCKS = 256, 1 << 16
+
+
+class CudaDevice(Device):
+    kernels = "cuda"
+    is_host = False
+    # Even a lone op is generated, so that it follows NumPy's rules rather than CuPy's.
+    policy = Policy(POINTWISE, min_nodes=1, min_elements=0)
+
+    def __init__(self, index: int, cupy: Any, memory_fraction: float) -> None:
+        """The pool may take `memory_fraction` of what is free on the card now."""
+        self.xp, self._index = cupy, index
+        self.name = f"gpu:{index}"
+        self.description = cupy.cuda.runtime.getDeviceProperties(index)["name"].decode()
+        self._compiled: Lru[Kernel, Any] = Lru(1024)
+        with cupy.cuda.Device(index):
+            free, _ = cupy.cuda.runtime.memGetInfo()
+            self.memory_bytes = int(free * memory_fraction)
+            self._stream = cupy.cuda.Stream(non_blocking=True)
+            self._pool = cupy.cuda.MemoryPool()
+            self._pool.set_limit(size=self.memory_bytes)
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        # CuPy keeps all three per thread. With every use on one stream, the pool may hand out
+        # memory again as soon as it is dropped.
+        cuda = self.xp.cuda
+        with cuda.Device(self._index), self._stream, cuda.using_allocator(self._pool.malloc):
+            yield
+
+    def launchers(self, launches: Sequence[Launch]) -> list[Callable[..., None]]:
+        return [self._launcher(launch) for launch in launches]
+
+    def _launcher(self, launch: Launch) -> Callable[..., None]:
+        def build() -> Any:  # CuPy keeps the compiled code on disk
+            source = cuda_source.source(launch.kernel)
+            return self.xp.RawKernel(source, cuda_source.NAME, options=cuda_source.OPTIONS)
+
+        kernel = self._compiled.fetch(launch.kernel, build)
+        grid, block = (min(-(-launch.size // _THREADS), _MAX_BLOCKS),), (_THREADS,)
+        return lambda *arrays: kernel(grid, block, arrays)
+
+    def to_host(self, array: Any) -> HostArray:
+        with self.active():
+            host: HostArray = self.xp.asnumpy(array)
+        return host
+
+    def synchronize(self) -> None:
+        with self.active():
+            self._stream.synchronize()

@@ -1,0 +1,1 @@
+"""Each op over an array module (NumPy or CuPy), and the plain interpreter."""
