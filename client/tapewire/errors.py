@@ -95,12 +95,24 @@ class InvalidAxis(InvalidValue, InvalidIndex):
     """An axis that the array lacks; NumPy's `AxisError` has the same two bases."""
 
 
+class Conflict(InvalidValue):
+    """A name that is taken by something else."""
+
+
 class OutOfRange(InvalidArgument, OverflowError):
     """A number that its dtype cannot hold."""
 
 
 class Unsupported(TraceError, TypeError):
     """A part of NumPy that has no lowering."""
+
+
+class UnsupportedAttribute(Unsupported, AttributeError):
+    """An `Unsupported` that `hasattr` understands."""
+
+
+class NeedsValue(TraceError):
+    """Python asked for a value that exists only when the def runs."""
 
 
 _BY_NAME: dict[str, type[Error]] = {

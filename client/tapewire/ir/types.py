@@ -78,8 +78,9 @@ def bind(pairs: Iterable[tuple[str, TensorType, TensorType]]) -> dict[str, int]:
             if (name := dims.name_of(dim)) is not None:
                 sizes.setdefault(name, size)
     for label, declared, given in symbolic:
-        if declared.bound(sizes) != given:
-            known = ", ".join(f"{n} = {sizes[n]}" for n in sorted(dims.names(declared.shape)))
+        used = dims.names(declared.shape)
+        if used <= sizes.keys() and declared.bound(sizes) != given:
+            known = ", ".join(f"{name} = {sizes[name]}" for name in sorted(used))
             where = f" with {known}" if known else ""
             raise InvalidValue(f"{label} should be {declared}{where}, but is {given}")
     return sizes

@@ -43,7 +43,7 @@ class Put(Struct, array_like=True, frozen=True):
     outputs: tuple[int, ...]
 
 
-# The main lane. Only Sync, Stats, OpenVariable and a Call that asks get a reply; any may fail.
+# The main lane. Any may fail. Only Sync, Stats, named variables and a Call that asks get a reply.
 
 
 class Register(Message):
@@ -123,7 +123,7 @@ class Upload(Message):
 class Chunk(Message):
     handle: str
     data: memoryview
-    for_feed: bool  # then it counts against that feed's credit, and not the main lane's
+    for_feed: bool  # then the feed's capacity holds it back, and it takes no credit
 
 
 class Release(Message):
@@ -133,8 +133,7 @@ class Release(Message):
 class Read(Message):
     """Sends the tensors' bytes, one after another, when all of them are ready.
 
-    A variable is read in its turn in the main lane. `span` limits a lone tensor to a range of
-    elements; an empty one only waits.
+    `span` limits each to a range of elements; an empty one only waits.
     """
 
     handles: list[str]
@@ -166,7 +165,7 @@ class Enqueue(Message):
     structure: str | None
     device: str
     timeout_ms: float | None
-    fill: int | None = None  # items of one fill stop at the first that fails, and ignore Cancel
+    fill: int | None = None
 
 
 class Dequeue(Message):
@@ -178,11 +177,24 @@ class Dequeue(Message):
 
 class FeedControl(Message):
     feed: str
-    action: Literal["size", "close", "delete", "finish"]  # a producer has finished
-    failure: str | None = None  # why that producer stopped early
+    action: Literal["size", "close", "delete"]
+
+
+class BeginFill(Message):
+    """A run of items that go in in order, stop at the first that fails, and ignore `Cancel`."""
+
+    feed: str
+    fill: int
+    closes: bool  # whether it counts as one of the feed's producers
+
+
+class EndFill(Message):
+    fill: int
+    failure: str | None  # why it stopped early
 
 
 Command = (
     Register | Call | OpenTape | Watch | Gradient | OpenVariable | DeleteVariable | Sync | Stats
     | Upload | Chunk | Release | Read | Cancel | List | OpenFeed | Enqueue | Dequeue | FeedControl
+    | BeginFill | EndFill
 )  # fmt: skip

@@ -24,7 +24,10 @@ PROTOCOL = "tapewire.v1"
 CHUNK_BYTES = 256 * 1024
 MAX_FRAME_BYTES = 64 * 1024 * 1024  # only a def comes near it
 WINDOW = 32 * 1024 * 1024
-"""The main lane's credit. A client sends nothing that costs while this much is unacknowledged."""
+"""The main lane's credit. A client adds nothing to that lane while this much is unacknowledged.
+
+An upload takes credit but never waits for it, since it may be what a waiting call needs.
+"""
 
 _COMMAND_COST = 4096
 
@@ -38,7 +41,6 @@ def inline_bytes(operands: Iterable[object]) -> int:
 
 
 def cost(command: Command) -> int:
-    """The credit that a command takes. What could unblock the main lane takes none."""
     if type(command) is Call:
         size = inline_bytes(command.inputs)
     elif type(command) is Chunk and not command.for_feed:

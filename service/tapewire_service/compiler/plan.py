@@ -38,6 +38,8 @@ class Backend(Protocol):
 @dataclass(frozen=True)
 class Plan:
     output_types: tuple[TensorType, ...]
+    passed: tuple[int | None, ...]
+    """For each output that is simply one of the inputs, that input's position."""
     peak_bytes: int
     """The most that its results and intermediates hold at once."""
     kernels: int
@@ -155,7 +157,9 @@ class _Writer:
         exec(compile(source, "<tapewire plan>", "exec"), self._namespace)
         origins = [None, *(line.origin for line in self._lines)]
         kernels = len(self._schedule.launches)
-        return Plan(types, peak, kernels, source, self._namespace.pop("plan"), origins)
+        positions = {name: i for i, name in enumerate(graph.inputs)}
+        passed = tuple(map(positions.get, graph.outputs))
+        return Plan(types, passed, peak, kernels, source, self._namespace.pop("plan"), origins)
 
     def _with_releases(self, copied: int) -> tuple[list[str], int]:
         """The lines, each dropping what it was the last to need; and the peak that this leaves."""

@@ -61,6 +61,10 @@ class Device(ABC):
         with self.active():
             return self.xp.empty(type_.sizes, type_.dtype)
 
+    def stack(self, arrays: Sequence[Any]) -> Any:
+        with self.active():
+            return self.xp.stack(arrays)
+
     def write(self, array: Any, start: int, chunk: HostArray, column_major: bool = False) -> None:
         """Fill part of an array from `empty`: the flat `chunk` goes `start` elements in."""
         with self.active():

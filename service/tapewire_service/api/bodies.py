@@ -1,0 +1,135 @@
+"""Reading and writing bodies: JSON as people send it, and tensors as streamed JSON or `.npy`."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+from collections.abc import AsyncIterator, Callable, Iterator
+from functools import partial
+from typing import Any, TypeVar
+
+from fastapi import Request, Response
+from fastapi.responses import StreamingResponse
+
+from tapewire.errors import Error, InvalidValue
+from tapewire.ir import literal
+from tapewire.ir.dtypes import DType, HostArray
+from tapewire.wire import npy
+from tapewire.wire.frames import CHUNK_BYTES
+from tapewire_service.api.errors import TooLarge
+from tapewire_service.devices.base import Device
+from tapewire_service.runtime.memory import Buffer, Meter
+from tapewire_service.runtime.transfers import Intake, chunks
+
+T = TypeVar("T")
+NPY = "application/x-npy"
+MAX_JSON_BYTES = 64 * 1024 * 1024
+_SMALL = 64 * 1024  # the event loop may handle this much itself
+
+
+async def collect(stream: AsyncIterator[bytes], start: bytes = b"") -> bytes:
+    parts, size = [start], len(start)
+    async for part in stream:
+        parts.append(part)
+        size += len(part)
+        if size > MAX_JSON_BYTES:
+            raise TooLarge(f"a JSON body is at most {MAX_JSON_BYTES} bytes; PUT a tensor as {NPY}")
+    return b"".join(parts)
+
+
+async def sized(size: int, work: Callable[[], T]) -> T:
+    return work() if size < _SMALL else await asyncio.to_thread(work)
+
+
+def parse(body: bytes) -> Any:
+    """`json` finds the encoding itself, byte-order marks included."""
+    try:
+        return json.loads(body)
+    except (ValueError, RecursionError) as error:
+        raise InvalidValue(f"the body is not JSON: {error}") from None
+
+
+def decode(data: Any, label: str, dtype: DType | None, device: Device, meter: Meter) -> Buffer:
+    try:
+        return Buffer.from_host(literal.decode(data, dtype), device, meter)
+    except Error as error:
+        raise type(error)(f"{label}: {error}") from None
+
+
+async def receive(
+    request: Request, device: Device, meter: Meter, dtype: DType | None = None
+) -> Buffer:
+    """The tensor that is the whole body. Its first bytes say which format it is in."""
+    stream, start = request.stream(), b""
+    while len(start) < len(npy.MAGIC) and (part := await anext(stream, b"")):
+        start += part
+    if not start.startswith(npy.MAGIC) and NPY not in request.headers.get("content-type", ""):
+        body = await collect(stream, start)
+        return await sized(
+            len(body), lambda: decode(parse(body), "the tensor", dtype, device, meter)
+        )
+    while (header := npy.read_header(start)) is None:
+        if not (part := await anext(stream, b"")):
+            raise InvalidValue("the .npy file is cut off in its header")
+        start += part
+    intake = Intake(header.type, device, meter, header.stored, header.column_major)
+    intake.add(start[header.length :])
+    async for part in stream:
+        intake.add(part)
+    return intake.finish()
+
+
+async def send(request: Request, buffer: Buffer) -> Response:
+    """The tensor as the whole body, in the format that the client accepts."""
+    if NPY not in request.headers.get("accept", ""):
+        return await reply(buffer)
+    header = npy.write_header(buffer.type)
+
+    async def parts() -> AsyncIterator[bytes | memoryview]:
+        yield header
+        async for chunk in chunks(buffer):
+            yield chunk.data.cast("B")
+
+    length = {"Content-Length": str(len(header) + buffer.type.nbytes)}
+    return StreamingResponse(parts(), headers=length, media_type=NPY)
+
+
+def _pieces(data: Any) -> Iterator[str | Buffer]:
+    if isinstance(data, Buffer):
+        yield json.dumps(data.type.to_json())[:-1] + ', "data": ['
+        yield data
+        yield "]}"
+    elif isinstance(data, dict | list):
+        keyed = isinstance(data, dict)
+        yield "{" if keyed else "["
+        for i, (key, item) in enumerate(
+            data.items() if isinstance(data, dict) else enumerate(data)
+        ):
+            yield ", " * bool(i) + (f"{json.dumps(key)}: " if keyed else "")
+            yield from _pieces(item)
+        yield "}" if keyed else "]"
+    else:
+        yield json.dumps(data)
+
+
+def _elements(chunk: HostArray) -> bytes:
+    return json.dumps(literal.encode_elements(chunk))[1:-1].encode()
+
+
+async def reply(data: Any) -> Response:
+    """JSON in which each `Buffer` is written as a tensor. A large one is streamed."""
+    pieces = list(_pieces(data))
+
+    async def parts() -> AsyncIterator[bytes]:
+        for piece in pieces:
+            if isinstance(piece, str):
+                yield piece.encode()
+                continue
+            separator = b""
+            async for chunk in chunks(piece):
+                yield separator + await sized(chunk.nbytes, partial(_elements, chunk))
+                separator = b", "
+
+    if sum(x.type.nbytes for x in pieces if isinstance(x, Buffer)) > CHUNK_BYTES:
+        return StreamingResponse(parts(), media_type="application/json")
+    return Response(b"".join([part async for part in parts()]), media_type="application/json")

@@ -1,0 +1,61 @@
+"""The one place where an exception becomes an HTTP reply."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from tapewire import errors
+from tapewire_service.runtime.promise import detached
+
+
+class TooLarge(errors.ResourceExhausted):
+    """A body past its limit."""
+
+
+_STATUS: dict[type[Exception], int] = {
+    errors.InvalidArgument: 400,
+    errors.Unauthenticated: 401,
+    errors.NotFound: 404,
+    errors.DeadlineExceeded: 408,
+    errors.Conflict: 409,
+    errors.FeedClosed: 409,
+    errors.Cancelled: 409,
+    TooLarge: 413,
+    errors.ResourceExhausted: 429,
+    errors.Unavailable: 503,
+}
+
+
+def _reply(status: int, body: Mapping[str, object], headers: Mapping[str, str] | None) -> Response:
+    return Response(json.dumps({"error": body}), status, headers, "application/json")
+
+
+def respond(exception: Exception) -> Response:
+    if isinstance(exception, HTTPException):  # no such route or method
+        code = (errors.NotFound if exception.status_code == 404 else errors.InvalidArgument).code
+        message = f"{exception.detail}; /openapi.json lists the routes"
+        return _reply(exception.status_code, {"code": code, "message": message}, exception.headers)
+    if isinstance(exception, RequestValidationError):
+        faults = [f"{'.'.join(map(str, x['loc']))[:200]}: {x['msg']}" for x in exception.errors()]
+        exception = errors.InvalidValue("; ".join(faults[:5]))
+    elif isinstance(exception, ClientDisconnect):
+        exception = errors.InvalidValue("the body is cut off")
+    error = detached(exception)
+    status = next((_STATUS[kind] for kind in type(error).__mro__ if kind in _STATUS), 500)
+    body: dict[str, object] = {"code": error.code, "message": str(error)}
+    if error._node is not None:
+        body["node"] = error._node
+    return _reply(status, body, {"WWW-Authenticate": "Bearer"} if status == 401 else None)
+
+
+def install(app: FastAPI) -> None:
+    async def handle(request: Request, exception: Exception) -> Response:
+        return respond(exception)
+
+    app.add_exception_handler(HTTPException, handle)

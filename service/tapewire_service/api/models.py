@@ -1,0 +1,250 @@
+"""The JSON bodies of the HTTP API, for validation and for `/openapi.json`.
+
+Tensors and defs are only described here. `tapewire.ir` checks them, faster and with better errors.
+"""
+
+from __future__ import annotations
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, SkipValidation
+
+from tapewire.ir import dtypes
+
+DTypeName = Annotated[str, Field(json_schema_extra={"enum": [*dtypes.BY_NAME]})]
+Dim = int | str | list[Any]
+
+
+class Model(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, use_attribute_docstrings=True)
+
+
+class Fault(Model):
+    code: str
+    message: str
+    node: int | None = None
+    """The index of the def's node that failed."""
+
+
+class ErrorReply(Model):
+    error: Fault
+
+
+class Type(Model):
+    dtype: DTypeName
+    shape: list[int]
+
+
+class Tensor(Type):
+    """Has `data` or `base64`."""
+
+    data: list[Any] | None = None
+    """Flat and row-major, or nested. NaN, infinities and integers past 2^53 are strings."""
+    base64: str | None = None
+    """The little-endian bytes."""
+
+
+Given = Tensor | float | bool | list[Any]
+
+
+class Handle(Model):
+    handle: str
+
+
+class Kept(Handle, Type):
+    pass
+
+
+class VariableRef(Model):
+    variable: str
+
+
+class FeedRef(Model):
+    feed: str
+    index: int | None = Field(None, ge=0)
+    """Which tensor of the item. By default, a feed's inputs take them in the def's order."""
+
+
+class Parameter(Model):
+    name: str
+    dtype: DTypeName
+    shape: list[Dim]
+
+
+class Node(Model):
+    op: str
+    inputs: list[str] = []
+    outputs: list[str]
+    attrs: dict[str, Any] = {}
+
+
+class Def(Model):
+    format: Literal[1]
+    name: str
+    inputs: list[Parameter]
+    nodes: list[Node]
+    outputs: list[str]
+    updates: dict[str, str] = {}
+
+
+class FunctionInfo(Model):
+    id: str
+    name: str
+    inputs: list[Parameter]
+    outputs: list[Parameter]
+
+
+class FunctionList(Model):
+    functions: list[FunctionInfo]
+
+
+class GradientDefs(Model):
+    forward: Def
+    backward: Def
+
+
+class Enqueued(Model):
+    feed: str
+    outputs: list[str]
+
+
+class CallRequest(Model):
+    inputs: dict[str, SkipValidation[Given | Handle | VariableRef | FeedRef]] = {}
+    session: str | None = None
+    tapes: list[str] = []
+    keep: bool = False
+    """Leave the outputs in the session, and return their handles."""
+    device: str | None = None
+    enqueue: list[Enqueued] = []
+    """Outputs to put in feeds, each group as one item."""
+
+
+class CallReply(Model):
+    outputs: dict[str, Tensor | Kept]
+
+
+class SessionRequest(Model):
+    ttl_ms: int = Field(default=600_000, ge=1, le=30 * 86_400_000)
+    """How long it may sit unused."""
+
+
+class SessionInfo(Model):
+    id: str
+    ttl_ms: int
+
+
+class SessionStats(SessionInfo):
+    live_tensors: int
+    live_bytes: int
+    peak_bytes: int
+    fused_kernels_run: int
+    tapes: int
+
+
+class TensorList(Model):
+    tensors: list[Kept]
+
+
+class WatchRequest(Model):
+    watch: list[str | VariableRef] = []
+    """Handles. Trainable variables are watched by themselves."""
+
+
+class TapeRequest(WatchRequest):
+    persistent: bool = False
+
+
+class TapeInfo(Model):
+    id: str
+
+
+class GradientRequest(Model):
+    targets: list[str]
+    sources: list[str | VariableRef]
+    output_gradients: list[SkipValidation[Given | Handle | VariableRef | None]] | None = None
+    """One for each target; null is ones."""
+    tapes: list[str] = []
+    """Outer tapes, which record this backward pass."""
+    keep: bool = False
+
+
+class GradientReply(Model):
+    gradients: list[Tensor | Kept | None]
+
+
+class ItemType(Model):
+    dtype: DTypeName
+    shape: list[int | str | None]
+
+
+class FeedRequest(Model):
+    capacity: int | None = None
+    spec: list[ItemType] | None = None
+    producers: int | None = None
+    """How many producers must finish before it closes."""
+
+
+class FeedInfo(Model):
+    name: str
+    spec: list[ItemType] | None
+    capacity: int
+    producers: int
+    size: int
+    closed: bool
+    waiting: int
+
+
+class FeedList(Model):
+    feeds: list[FeedInfo]
+
+
+class EnqueueRequest(Model):
+    tensors: list[SkipValidation[Given | Handle | VariableRef]]
+    session: str | None = None
+
+
+class DequeueRequest(Model):
+    session: str | None = None
+    keep: bool = False
+
+
+class FinishRequest(Model):
+    failure: str | None = Field(None, max_length=2000)
+    """Why the producer stopped early. Consumers get it after the last item."""
+
+
+class ItemReply(Model):
+    tensors: list[Tensor | Kept]
+
+
+class VariableInfo(Type):
+    name: str
+    device: str
+    trainable: bool
+
+
+class VariableList(Model):
+    variables: list[VariableInfo]
+
+
+class DeviceInfo(Model):
+    name: str
+    description: str
+    kernels: Literal["c", "cuda", "numpy"]
+    memory_bytes: int
+
+
+class DeviceList(Model):
+    devices: list[DeviceInfo]
+
+
+class Status(Model):
+    status: Literal["ok"]
+
+
+_SCHEMAS = {
+    "application/json": {"schema": {"$ref": "#/components/schemas/Tensor"}},
+    "application/x-npy": {"schema": {"type": "string", "format": "binary"}},
+}
+TENSOR_BODY: dict[str, Any] = {"requestBody": {"required": True, "content": _SCHEMAS}}
+TENSOR_REPLY: dict[int | str, dict[str, Any]] = {200: {"content": _SCHEMAS}}

@@ -1,0 +1,1 @@
+"""The REST routes, one file for each kind of thing."""

@@ -1,0 +1,88 @@
+"""Sessions, and the tensors that they hold."""
+
+from __future__ import annotations
+
+from fastapi import Request, Response
+
+from tapewire_service.api import bodies, models, routing
+from tapewire_service.api.routing import Server
+from tapewire_service.runtime.session import Session, check_handle, expect
+from tapewire_service.runtime.tapes import Value
+
+router = routing.router("sessions", "/v1/sessions")
+
+
+def _info(session: Session) -> dict[str, object]:
+    return {"id": session.id, "ttl_ms": round((session.ttl or 0) * 1000)}
+
+
+def _kept(handle: str, value: Value) -> dict[str, object]:
+    return {"handle": handle, **value.buffer.type.to_json()}
+
+
+@router.post("", response_model=models.SessionInfo)
+async def create_session(runtime: Server, body: models.SessionRequest | None = None) -> object:
+    """A session holds tensors and tapes, until it is deleted or sits unused for `ttl_ms`."""
+    return _info(runtime.open_session((body or models.SessionRequest()).ttl_ms / 1000))
+
+
+@router.get("/{session}", response_model=models.SessionStats)
+async def get_session(session: str, runtime: Server) -> object:
+    """Its memory, as of now."""
+    with runtime.using(session) as held:
+        return {**_info(held), **held.stats()}
+
+
+@router.delete("/{session}", status_code=204)
+async def delete_session(session: str, runtime: Server) -> None:
+    with runtime.using(session) as held:
+        runtime.close_session(held)
+
+
+@router.post("/{session}/keepalive", response_model=models.SessionInfo)
+async def keep_session_alive(session: str, runtime: Server) -> object:
+    """Restart its `ttl_ms`, as any other use of it does."""
+    with runtime.using(session) as held:
+        return _info(held)
+
+
+@router.post("/{session}/cancel", response_model=models.SessionInfo)
+async def cancel_session_work(session: str, runtime: Server) -> object:
+    """Cancel its calls that have not finished."""
+    with runtime.using(session) as held:
+        held.lane.cancel()
+        return _info(held)
+
+
+@router.get("/{session}/tensors", response_model=models.TensorList)
+async def list_tensors(session: str, runtime: Server) -> object:
+    with runtime.using(session) as held:
+        things = {handle: promise.value for handle, promise in held.handles.items()}
+        return {"tensors": [_kept(k, x) for k, x in things.items() if isinstance(x, Value)]}
+
+
+@router.put(
+    "/{session}/tensors/{handle:path}", response_model=models.Kept, openapi_extra=models.TENSOR_BODY
+)
+async def put_tensor(
+    session: str, handle: str, request: Request, runtime: Server, device: str | None = None
+) -> object:
+    """Store a tensor. If the body is bad or cut off, the handle keeps what it had."""
+    check_handle(handle)
+    with runtime.using(session) as held:
+        value = Value(await bodies.receive(request, runtime.device(device), held.meter))
+        return _kept(held.keep(value, handle), value)
+
+
+@router.get("/{session}/tensors/{handle:path}", responses=models.TENSOR_REPLY)
+async def get_tensor(session: str, handle: str, request: Request, runtime: Server) -> Response:
+    """JSON, or `.npy` with `Accept: application/x-npy`."""
+    with runtime.using(session) as held:
+        return await bodies.send(request, expect(held.find(handle).get(), Value).buffer)
+
+
+@router.delete("/{session}/tensors/{handle:path}", status_code=204)
+async def delete_tensor(session: str, handle: str, runtime: Server) -> None:
+    with runtime.using(session) as held:
+        expect(held.find(handle).get(), Value)
+        del held.handles[handle]

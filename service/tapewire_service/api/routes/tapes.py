@@ -1,0 +1,77 @@
+"""Tapes and their gradients."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from fastapi import Response
+
+from tapewire_service.api import bodies, models, routing
+from tapewire_service.api.operands import Operands
+from tapewire_service.api.routing import Server
+from tapewire_service.runtime import backward
+from tapewire_service.runtime.session import value_of
+from tapewire_service.runtime.tapes import Tape
+
+router = routing.router("tapes", "/v1/sessions/{session}/tapes")
+
+
+def _watch(tape: Tape, operands: Operands, names: Sequence[str | models.VariableRef]) -> None:
+    for value in [value_of(operands.named(name)) for name in names]:
+        tape.watch(value)
+
+
+@router.post("", response_model=models.TapeInfo)
+async def create_tape(
+    session: str, runtime: Server, body: models.TapeRequest | None = None
+) -> object:
+    """A tape records the calls that name it in `tapes` and have an input that it tracks."""
+    body = body or models.TapeRequest()
+    with runtime.using(session) as held:
+        tape = held.open_tape(body.persistent)
+        _watch(tape, Operands(runtime, held), body.watch)
+        return {"id": held.keep(tape)}
+
+
+@router.post("/{tape}/watch", response_model=models.TapeInfo)
+async def watch(session: str, tape: str, body: models.WatchRequest, runtime: Server) -> object:
+    with runtime.using(session) as held:
+        operands = Operands(runtime, held)
+        _watch(operands.tape(tape), operands, body.watch)
+        return {"id": tape}
+
+
+@router.delete("/{tape}", status_code=204)
+async def delete_tape(session: str, tape: str, runtime: Server) -> None:
+    with runtime.using(session) as held:
+        Operands(runtime, held).tape(tape)
+        del held.handles[tape]
+
+
+@router.post("/{tape}/gradient", response_model=models.GradientReply)
+async def gradient(
+    session: str, tape: str, body: models.GradientRequest, runtime: Server
+) -> Response:
+    """Each source's gradient, or null if it is not connected to a target."""
+    with runtime.using(session) as held:
+        operands = Operands(runtime, held)
+        own, outer = operands.tape(tape), [operands.tape(key) for key in dict.fromkeys(body.tapes)]
+        targets = [value_of(operands.named(name)) for name in body.targets]
+        sources = [value_of(operands.named(name)) for name in body.sources]
+        given = [None] * len(targets) if body.output_gradients is None else body.output_gradients
+        backward.check_count(targets, given)
+        seeds = [
+            None
+            if data is None
+            else operands.given(data, f"output gradient {i}", y.buffer.type.dtype, y.buffer.device)
+            for i, (y, data) in enumerate(zip(targets, given, strict=True))
+        ]
+
+        def work() -> object:
+            cotangents = [value_of(make()) if make else None for make in seeds]
+            return backward.gradient(own, targets, cotangents, sources, outer, held.meter)
+
+        found = await held.lane.run(work)
+        return await bodies.reply(
+            {"gradients": [g and operands.result(g, body.keep) for g in found]}
+        )

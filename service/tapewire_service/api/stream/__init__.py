@@ -1,0 +1,1 @@
+"""The WebSocket carrier. `tapewire.wire` has its messages."""

@@ -1,0 +1,162 @@
+"""The commands on feeds. They wait apart from the main lane, so they can wake a call in it."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from tapewire.errors import Cancelled, DeadlineExceeded, InvalidValue, NotFound
+from tapewire.wire import commands as c
+from tapewire.wire.replies import Done
+from tapewire_service.api import bodies
+from tapewire_service.api.stream.outbox import Outbox
+from tapewire_service.api.stream.tensors import look_up, resolve
+from tapewire_service.runtime import feeding
+from tapewire_service.runtime.feeds import Feed, Item, parse_spec
+from tapewire_service.runtime.promise import Promise
+from tapewire_service.runtime.session import Session, expect
+from tapewire_service.runtime.state import Runtime
+from tapewire_service.runtime.tapes import Value
+
+_MAX_FILLS = 1024
+
+
+@dataclass
+class _Fill:
+    feed: Feed
+    closes: bool
+    turn: asyncio.Lock = field(default_factory=asyncio.Lock)  # fair, so items keep their order
+    stopped: bool = False
+
+
+class FeedCommands:
+    def __init__(self, runtime: Runtime, session: Session, outbox: Outbox) -> None:
+        self._runtime, self._session, self._outbox = runtime, session, outbox
+        self._feeds = runtime.feeds
+        self._fills: dict[int, _Fill] = {}
+        self.last_call: dict[str, Promise] = {}
+        """By feed, the end of the session's latest call that uses it."""
+        self.handlers: dict[type, Callable[[int, Any], None]] = {
+            c.OpenFeed: self._open,
+            c.Enqueue: self._enqueue,
+            c.Dequeue: self._dequeue,
+            c.FeedControl: self._control,
+            c.BeginFill: self._begin_fill,
+            c.EndFill: self._end_fill,
+        }
+
+    async def _in_order(self, last_call: Promise | None) -> None:
+        """Earlier calls on a feed go first, unless they are waiting, perhaps for this command."""
+        if last_call is not None and not last_call.settled:
+            await self._session.lane.reach(last_call)
+
+    def _open(self, number: int, command: c.OpenFeed) -> None:
+        last_call = self.last_call.pop(command.name, None)
+        spec = None if command.spec is None else parse_spec(bodies.parse(command.spec.encode()))
+
+        async def run() -> object:
+            await self._in_order(last_call)
+            settings = (spec, command.structure, command.capacity, command.producers)
+            name, feeds = command.name, self._feeds
+            feed = feeds.open(name, *settings) if command.create else feeds.get(name)
+            return {**feed.describe(), "structure": feed.structure}
+
+        self._outbox.answer(number, run())
+
+    def _enqueue(self, number: int, command: c.Enqueue) -> None:
+        session, device = self._session, self._runtime.device(command.device)
+        fill = None if command.fill is None else self._fill(command.fill)
+        feed = fill.feed if fill else self._feeds.get(command.feed)
+        operands, last_call = look_up(command.tensors, session), self.last_call.get(feed.name)
+        timeout = feeding.seconds(command.timeout_ms)
+
+        async def put() -> None:
+            await self._in_order(last_call)
+            left = await _all_settled(operands, timeout)
+            values = [expect(resolve(x, device, session), Value) for x in operands]
+            item = Item(tuple(x.buffer for x in values), command.structure)
+            await feeding.enqueue(self._feeds, feed, item, left)
+
+        async def put_in_turn(fill: _Fill) -> None:
+            async with fill.turn:
+                if fill.stopped:
+                    raise Cancelled("an earlier item of this fill failed")
+                fill.stopped = True
+                await put()
+                fill.stopped = False
+
+        self._outbox.answer(number, put_in_turn(fill) if fill else put(), protected=bool(fill))
+
+    def _dequeue(self, number: int, command: c.Dequeue) -> None:
+        session, feed = self._session, self._feeds.get(command.feed)
+        timeout, last_call = feeding.seconds(command.timeout_ms), self.last_call.get(feed.name)
+
+        async def take() -> object:
+            await self._in_order(last_call)
+            how = (command.count, command.allow_partial, timeout, session.meter)
+            async with feeding.dequeue(self._feeds, feed, *how) as item:
+                tensors = [
+                    {"handle": session.keep(Value(x)), "device": x.device.name, **x.type.to_json()}
+                    for x in item.buffers
+                ]
+                return {"tensors": tensors, "structure": item.structure or feed.structure}
+
+        self._outbox.answer(number, take())
+
+    def _control(self, number: int, command: c.FeedControl) -> None:
+        feed, last_call = self._feeds.get(command.feed), self.last_call.get(command.feed)
+
+        async def run() -> int:
+            await self._in_order(last_call)
+            if command.action == "close":
+                self._feeds.close(feed)
+            elif command.action == "delete":
+                self._feeds.delete(feed)
+                self.last_call.pop(feed.name, None)
+            return len(feed.items)
+
+        self._outbox.answer(number, run())
+
+    def _fill(self, key: int) -> _Fill:
+        if key not in self._fills:
+            raise NotFound(f"there is no fill {key}")
+        return self._fills[key]
+
+    def _begin_fill(self, number: int, command: c.BeginFill) -> None:
+        if command.fill in self._fills or len(self._fills) >= _MAX_FILLS:
+            raise InvalidValue(
+                f"a session runs at most {_MAX_FILLS} fills, each with its own number"
+            )
+        self._fills[command.fill] = _Fill(self._feeds.get(command.feed), command.closes)
+        self._outbox.put(Done(number))
+
+    def _end_fill(self, number: int, command: c.EndFill) -> None:
+        fill = self._fill(command.fill)
+        del self._fills[command.fill]
+        self._feeds.finish(fill.feed, fill.closes, command.failure)
+        self._outbox.put(Done(number))
+
+    def close(self) -> None:
+        """Consumers must not wait for ever for a producer that has gone."""
+        for fill in self._fills.values():
+            if fill.closes:
+                self._feeds.finish(fill.feed, True, "its session ended before its fill did")
+
+
+async def _all_settled(operands: list[Any], timeout: float | None) -> float | None:
+    """Waits for the operands that calls are still making, and returns the time that is left."""
+    pending = [x for x in operands if isinstance(x, Promise) and not x.settled]
+    if not pending:
+        return timeout
+    try:
+        async with asyncio.timeout(timeout) as limit:
+            for promise in pending:
+                await promise.wait()
+    except TimeoutError:
+        if not limit.expired():
+            raise
+        raise DeadlineExceeded(f"waited {timeout:g} s for the item to be computed") from None
+    deadline = limit.when()
+    return None if deadline is None else max(0, deadline - asyncio.get_running_loop().time())

@@ -1,0 +1,194 @@
+"""The commands of the main lane. Each names its results on arrival, and runs later, in order."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from tapewire.errors import InvalidValue
+from tapewire.wire import commands as c
+from tapewire.wire.replies import Done
+from tapewire_service.api.stream.outbox import Outbox
+from tapewire_service.api.stream.tensors import look_up, resolve
+from tapewire_service.runtime import backward, calls
+from tapewire_service.runtime.feeding import seconds
+from tapewire_service.runtime.functions import Function
+from tapewire_service.runtime.lane import Job
+from tapewire_service.runtime.promise import Promise, detached
+from tapewire_service.runtime.session import Session, check_handle, expect, value_of
+from tapewire_service.runtime.state import Runtime
+from tapewire_service.runtime.tapes import Tape, Value
+from tapewire_service.runtime.variables import Variable
+
+Work = Callable[[], Sequence[Any]]
+
+
+class LaneCommands:
+    """Each `_prepare` method looks its handles up, and returns the work to do in the lane."""
+
+    def __init__(
+        self, runtime: Runtime, session: Session, outbox: Outbox, last_call: dict[str, Promise]
+    ) -> None:
+        self._runtime, self._session, self._outbox = runtime, session, outbox
+        self._last_call = last_call
+        preparers: dict[type, Callable[[int, Any], Work]] = {
+            c.Register: self._register,
+            c.Call: self._call,
+            c.OpenTape: self._open_tape,
+            c.Watch: self._watch,
+            c.Gradient: self._gradient,
+            c.OpenVariable: self._open_variable,
+            c.DeleteVariable: self._delete_variable,
+            c.Sync: self._sync,
+            c.Stats: self._stats,
+        }
+        self.handlers: dict[type, Callable[[int, Any], None]] = {
+            kind: partial(self._submit, prepare) for kind, prepare in preparers.items()
+        }
+
+    def _submit(self, prepare: Callable[[int, Any], Work], number: int, command: Any) -> None:
+        computes = type(command) in (c.Call, c.Gradient)
+        makes = type(command) in (c.Register, c.OpenTape, c.OpenVariable)
+        names = command.outputs if computes else [command.handle] if makes else []
+        results = [Promise() for _ in names]
+        try:
+            work = prepare(number, command)
+            for name in names:
+                if name is not None:
+                    check_handle(name)
+        except Exception as exception:
+            work = partial(_raise, detached(exception))
+        handles = self._session.handles
+        for name, promise in zip(names, results, strict=True):
+            if name is not None and not name.startswith("_"):
+                handles[name] = promise
+        if type(command) is c.Call and (command.takes or command.puts):
+            results.append(Promise())
+            self._last_call.update({x.feed: results[-1] for x in _feed_uses(command)})
+        self._session.lane.submit(Job(work, results, partial(self._outbox.fail, number), computes))
+
+    def _tapes(self, handles: Sequence[str]) -> Callable[[], list[Tape]]:
+        promises = [self._session.find(handle, "tape") for handle in dict.fromkeys(handles)]
+        return lambda: [expect(promise.get(), Tape) for promise in promises]
+
+    def _register(self, number: int, command: c.Register) -> Work:
+        return lambda: [self._runtime.functions.register(command.definition.encode(), keep=False)]
+
+    def _call(self, number: int, command: c.Call) -> Work:
+        session, feeds = self._session, self._runtime.feeds
+        promise = session.find(command.function, "function")
+        device, tapes = self._runtime.device(command.device), self._tapes(command.tapes)
+        operands = look_up(command.inputs, session)
+        takes = [
+            calls.Take(feeds.get(x.feed), {position: i for i, position in enumerate(x.inputs)})
+            for x in command.takes
+        ]
+        puts = [calls.Put(feeds.get(x.feed), x.outputs) for x in command.puts]
+        limits = [seconds(x.timeout_ms) for x in _feed_uses(command)]
+        timeout = min((limit for limit in limits if limit is not None), default=None)
+
+        def work() -> Sequence[Any]:
+            function = expect(promise.get(), Function)
+            if len(command.outputs) != len(function.graph.outputs):
+                raise InvalidValue(f"the function has {len(function.graph.outputs)} output(s)")
+            inputs = [resolve(x, device, session) for x in operands]
+            for x in inputs:
+                if x is not None and type(x) is not Variable:
+                    expect(x, Value)
+            call = calls.Call(function, inputs, device, tapes(), takes, puts, timeout)
+            outputs = calls.run(call, session)
+            if command.reply:
+                self._outbox.put(Done(number, [x.buffer.type.shape for x in outputs]))
+            return [*outputs, None]
+
+        return work
+
+    def _open_tape(self, number: int, command: c.OpenTape) -> Work:
+        return lambda: [self._session.open_tape(command.persistent)]
+
+    def _watch(self, number: int, command: c.Watch) -> Work:
+        tapes, promises = self._tapes([command.tape]), look_up(command.handles, self._session)
+
+        def work() -> Sequence[Any]:
+            (tape,) = tapes()
+            for promise in promises:
+                if promise.error is None:  # whatever uses a failed tensor fails anyway
+                    tape.watch(value_of(promise.get()))
+            return []
+
+        return work
+
+    def _gradient(self, number: int, command: c.Gradient) -> Work:
+        session, own, outer = self._session, self._tapes([command.tape]), self._tapes(command.tapes)
+        ys, xs = look_up(command.targets, session), look_up(command.sources, session)
+        seeds = look_up(command.cotangents, session)
+        backward.check_count(ys, seeds)
+        if len(command.outputs) != len(xs):
+            raise InvalidValue("a gradient has one output for each source")
+
+        def work() -> Sequence[Any]:
+            targets, sources = ([value_of(x.get()) for x in group] for group in (ys, xs))
+            given = [
+                resolve(g, y.buffer.device, session) for y, g in zip(targets, seeds, strict=True)
+            ]
+            cotangents = [g and value_of(g) for g in given]
+            found = backward.gradient(
+                own()[0], targets, cotangents, sources, outer(), session.meter
+            )
+            pairs = zip(found, sources, strict=True)
+            return [g or backward.full_like(x.buffer, 0, session.meter) for g, x in pairs]
+
+        return work
+
+    def _open_variable(self, number: int, command: c.OpenVariable) -> Work:
+        session, variables = self._session, self._runtime.variables
+        device, (operand,) = self._runtime.device(command.device), look_up([command.value], session)
+
+        def work() -> Sequence[Any]:
+            if operand is None:
+                variable = variables.get(command.name or "")
+            else:
+                buffer = value_of(resolve(operand, device, session)).buffer.on(
+                    device, session.meter
+                )
+                variable = variables.create(
+                    buffer, command.name, command.trainable, command.if_exists
+                )
+            if command.name is not None:
+                self._outbox.put(Done(number, {"id": variable.id, **variable.describe()}))
+            return [variable]
+
+        return work
+
+    def _delete_variable(self, number: int, command: c.DeleteVariable) -> Work:
+        promise = self._session.find(command.handle, "variable")
+
+        def work() -> Sequence[Any]:
+            self._runtime.variables.delete(expect(promise.get(), Variable))
+            self._outbox.put(Done(number))
+            return []
+
+        return work
+
+    def _sync(self, number: int, command: c.Sync) -> Work:
+        if command.closing:
+            self._session.lane.wind_down()
+        return partial(self._answer, number, lambda: None)
+
+    def _stats(self, number: int, command: c.Stats) -> Work:
+        return partial(self._answer, number, self._session.stats)
+
+    def _answer(self, number: int, value: Callable[[], object]) -> Sequence[Any]:
+        for device in self._runtime.devices.values():
+            device.synchronize()
+        self._outbox.put(Done(number, value()))
+        return []
+
+
+def _feed_uses(command: c.Call) -> list[c.Take | c.Put]:
+    return [*command.takes, *command.puts]
+
+
+def _raise(error: Exception) -> Sequence[Any]:
+    raise detached(error)

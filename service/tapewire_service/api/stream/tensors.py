@@ -1,0 +1,101 @@
+"""The commands that move tensors in and out. They act on arrival."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tapewire.errors import InvalidValue, quote
+from tapewire.ir import literal, types
+from tapewire.wire import commands as c
+from tapewire.wire.frames import CHUNK_BYTES
+from tapewire.wire.replies import Data
+from tapewire_service.api.stream.outbox import Outbox
+from tapewire_service.devices.base import Device
+from tapewire_service.runtime.memory import Buffer
+from tapewire_service.runtime.promise import Promise, detached
+from tapewire_service.runtime.session import Session, check_handle, expect
+from tapewire_service.runtime.state import Runtime
+from tapewire_service.runtime.tapes import Value
+from tapewire_service.runtime.transfers import Intake, chunks
+
+
+def resolve(operand: Promise | c.Inline | None, device: Device, session: Session) -> Any:
+    """What an operand stands for. A promise must have settled."""
+    if type(operand) is c.Inline:
+        array = literal.from_bytes(operand.data, types.parse_concrete(operand.dtype, operand.shape))
+        return Value(Buffer.from_host(array, device, session.meter))
+    return operand.get() if isinstance(operand, Promise) else None
+
+
+def look_up(operands: Sequence[c.Operand | None], session: Session) -> list[Any]:
+    return [session.find(x) if type(x) is str else x for x in operands]
+
+
+class TensorCommands:
+    def __init__(self, runtime: Runtime, session: Session, outbox: Outbox) -> None:
+        self._runtime, self._session, self._outbox = runtime, session, outbox
+        self._intakes: dict[str, tuple[int, Intake]] = {}
+        self.handlers: dict[type, Callable[[int, Any], None]] = {
+            c.Upload: self._upload,
+            c.Chunk: self._chunk,
+            c.Release: self._release,
+            c.Read: self._read,
+        }
+
+    def _upload(self, number: int, command: c.Upload) -> None:
+        def begin() -> Intake:
+            type_ = types.parse_concrete(command.dtype, command.shape)
+            return Intake(type_, self._runtime.device(command.device), self._session.meter)
+
+        self._session.handles.pop(check_handle(command.handle), None)
+        self._advance(number, command.handle, begin, b"")
+
+    def _chunk(self, number: int, command: c.Chunk) -> None:
+        if command.handle in self._intakes:
+            number, intake = self._intakes.pop(command.handle)
+            self._advance(number, command.handle, lambda: intake, command.data)
+        elif self._session.find(command.handle).error is None:  # else its upload has failed
+            raise InvalidValue(f"the tensor {quote(command.handle)} is not being uploaded")
+
+    def _advance(
+        self, number: int, handle: str, get: Callable[[], Intake], data: bytes | memoryview
+    ) -> None:
+        try:
+            intake = get()
+            intake.add(data)
+        except Exception as exception:
+            error = detached(exception)
+            self._outbox.fail(number, error)
+            self._session.handles[handle] = Promise.of(error=error)
+        else:
+            if intake.missing:
+                self._intakes[handle] = number, intake
+            else:
+                self._session.keep(Value(intake.finish()), handle)
+
+    def _release(self, number: int, command: c.Release) -> None:
+        for handle in command.handles:
+            self._session.handles.pop(handle, None)
+            self._intakes.pop(handle, None)
+
+    def _read(self, number: int, command: c.Read) -> None:
+        promises = [self._session.find(handle) for handle in command.handles]
+
+        async def send() -> None:
+            buffers = [expect(await promise.wait(), Value).buffer for promise in promises]
+            batch, size = [], 0
+            for buffer in buffers:
+                async for chunk in chunks(buffer, command.span):
+                    batch.append(Data(number, chunk.data.cast("B")))
+                    size += chunk.nbytes
+                    if size >= CHUNK_BYTES:
+                        await self._outbox.flush(*batch)
+                        await asyncio.sleep(0)  # a socket that keeps up never makes this yield
+                        batch, size = [], 0
+            for reply in batch:
+                self._outbox.put(reply)
+
+        # What it waits for fails by itself if that is cancelled.
+        self._outbox.answer(number, send(), protected=True)

@@ -1,0 +1,132 @@
+"""A tape's backward pass. Each step is an ordinary call, which outer tapes record."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence, Sized
+from functools import lru_cache
+
+import numpy as np
+
+from tapewire.errors import InvalidValue
+from tapewire.ir import types
+from tapewire.ir.builder import Builder
+from tapewire.ir.connectivity import members
+from tapewire.ir.definition import Definition
+from tapewire.ir.literal import Constant
+from tapewire.ir.types import TensorType
+from tapewire_service.runtime.functions import Function
+from tapewire_service.runtime.memory import Buffer, Meter
+from tapewire_service.runtime.tapes import Entry, Link, Record, Tape, Value, apply, reached
+
+
+@lru_cache(1024)
+def _adder(type_: TensorType) -> Function:
+    builder = Builder()
+    total = builder.add("add", [builder.input("a", type_), builder.input("b", type_)], {})
+    return Function(Definition("add", builder.finish(total)))
+
+
+@lru_cache(1024)
+def _filler(type_: TensorType, value: int) -> Function:
+    builder = Builder()
+    scalar = builder.add("constant", [], {"value": Constant.of(np.array(value, type_.dtype))})
+    full = builder.add("broadcast", scalar, {"shape": type_.shape})
+    return Function(Definition("full", builder.finish(full)))
+
+
+def full_like(model: Buffer, value: int, meter: Meter) -> Value:
+    return Value(_filler(model.type, value).run([], model.device, meter)[0])
+
+
+def check_count(targets: Sized, cotangents: Sized) -> None:
+    if len(cotangents) != len(targets):
+        raise InvalidValue(f"{len(targets)} target(s) have {len(cotangents)} output gradient(s)")
+
+
+def gradient(
+    tape: Tape,
+    targets: Sequence[Value],
+    cotangents: Sequence[Value | None],
+    sources: Sequence[Value],
+    outer: Sequence[Tape],
+    meter: Meter,
+) -> list[Value | None]:
+    """Each source's gradient, or None if it is not connected. A cotangent of None is ones."""
+    if tape.spent:
+        raise InvalidValue("this tape has given its gradient; a persistent one gives many")
+    for i, (target, given) in enumerate(zip(targets, cotangents, strict=True)):
+        if given is not None:
+            types.bind([(f"output gradient {i}", target.buffer.type, given.buffer.type)])
+
+    outer = [other for other in outer if other is not tape or tape.persistent]
+    wanted = {x.link for x in sources if x.link and tape.tracks(x.link)}
+    steps, useful = _route(tape, targets, wanted)
+    found: dict[Link, Value] = {}
+
+    def receive(link: Link, g: Value) -> None:
+        if link in found:
+            (g,), _ = apply(_adder(g.buffer.type), [found[link], g], g.buffer.device, meter, outer)
+        found[link] = g
+
+    try:
+        for target, given in zip(targets, cotangents, strict=True):
+            if target.link in useful:
+                receive(target.link, given or full_like(target.buffer, 1, meter))
+        while steps:
+            entry, record, inputs = steps.pop()
+            dependencies = record.derivative.forward.dependencies
+            seeds, seeded, wrt = [], 0, 0
+            for j, bits in enumerate(dependencies):
+                if bits & inputs and (link := (entry, j)) in found:
+                    seeds.append(found[link] if link in wanted else found.pop(link))
+                    seeded, wrt = seeded | 1 << j, wrt | bits & inputs
+            if seeds:
+                backward = record.derivative.backward(seeded, wrt)
+                operands = [*_saved(entry, record), *seeds]
+                results, _ = apply(backward, operands, record.device, meter, outer)
+                for i, g in zip(members(wrt), results, strict=True):
+                    receive(record.inputs[i], g)  # type: ignore[arg-type]
+            if not tape.persistent:
+                tape.forget(entry)
+    finally:
+        if not tape.persistent:
+            tape.close()
+    return [_beside(found[x.link], x, meter) if x.link in found else None for x in sources]
+
+
+def _beside(g: Value, source: Value, meter: Meter) -> Value:
+    """A new tensor on its source's device. It is never the caller's own cotangent."""
+    return Value(g.buffer.on(source.buffer.device, meter), g.link)
+
+
+def _saved(entry: Entry, record: Record) -> list[Value]:
+    count = len(record.inputs)
+    return [
+        Value(buffer, record.inputs[i] if i < count else (entry, i - count))
+        for i, buffer in zip(record.derivative.saved, record.saved, strict=True)
+    ]
+
+
+def _route(
+    tape: Tape, targets: Sequence[Value], sources: set[Link]
+) -> tuple[list[tuple[Entry, Record, int]], set[Link]]:
+    """The calls between sources and targets, oldest first, each with its inputs on such a path;
+    and every link that leads to a source."""
+    seen: dict[Entry, Record] = {}
+    stack = [x.link for x in targets]
+    while stack:
+        link = stack.pop()
+        if link and (entry := link[0]) not in seen and tape.key in entry.recorded and entry.record:
+            seen[entry] = entry.record
+            stack += entry.record.inputs
+
+    steps, useful = [], set(sources)
+    for entry, record in sorted(seen.items(), key=lambda pair: pair[0].number):
+        inputs = sum(
+            [1 << i for i in members(entry.recorded[tape.key]) if record.inputs[i] in useful]
+        )
+        if inputs:
+            steps.append((entry, record, inputs))
+            outputs = reached(record.derivative.forward.dependencies, inputs)
+            useful.update((entry, j) for j in members(outputs))
+    return steps, useful

@@ -1,0 +1,133 @@
+"""One call, whole or not at all: claim its feeds, lock its variables, run, commit."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tapewire.errors import Cancelled, InvalidValue, quote
+from tapewire.ir.types import TensorType
+from tapewire_service.devices.base import Device
+from tapewire_service.runtime.feeds import Claim, Feed, Item
+from tapewire_service.runtime.functions import Function
+from tapewire_service.runtime.session import Session
+from tapewire_service.runtime.tapes import Tape, Value, apply
+from tapewire_service.runtime.variables import Variable
+
+Operand = Value | Variable
+
+
+class Take(NamedTuple):
+    """One item of a feed, whose tensors go to inputs."""
+
+    feed: Feed
+    inputs: dict[int, int]  # the input's position -> the tensor's
+    whole: bool = True  # whether it is an error for the item to have other tensors
+
+
+class Put(NamedTuple):
+    """Outputs that go to a feed as one item."""
+
+    feed: Feed
+    outputs: Sequence[int]
+
+
+class Call(NamedTuple):
+    function: Function
+    inputs: list[Operand | None]  # None where a take gives the input
+    device: Device
+    tapes: Sequence[Tape] = ()
+    takes: Sequence[Take] = ()
+    puts: Sequence[Put] = ()
+    timeout: float | None = None
+
+
+def run(call: Call, session: Session) -> list[Value]:
+    """Runs in the session's lane, and returns the outputs."""
+    _check_wiring(call)
+    if not call.takes and not call.puts:
+        return _execute(call, call.inputs, session)  # type: ignore[arg-type]
+
+    feeds = session.feeds
+    takes, puts = [x.feed for x in call.takes], [x.feed for x in call.puts]
+    claim = session.lane.claim(takes, puts, call.timeout)
+    try:  # a call that never starts leaves its items for another
+        inputs = _with_items(call, claim)
+        plan = call.function.plan([_type(x) for x in inputs], call.device)
+        for feed, outputs in call.puts:
+            feed.check([plan.output_types[j] for j in outputs])
+    except BaseException:
+        feeds.give_back(claim)
+        raise
+    try:
+        results = _execute(call, inputs, session)
+    except BaseException as error:
+        (feeds.give_back if isinstance(error, Cancelled) else feeds.commit)(claim)
+        raise
+    feeds.commit(claim, [(f, Item(tuple(results[j].buffer for j in at))) for f, at in call.puts])
+    return results
+
+
+def _type(operand: Operand) -> TensorType:
+    return (operand.read() if isinstance(operand, Variable) else operand).buffer.type
+
+
+def _check_wiring(call: Call) -> None:
+    graph = call.function.graph
+    if len(call.inputs) != len(graph.inputs):
+        raise InvalidValue(
+            f"the function takes {len(graph.inputs)} input(s), not {len(call.inputs)}"
+        )
+    for i in call.function.updated:
+        if not isinstance(call.inputs[i], Variable):
+            raise InvalidValue(
+                f"the def updates {quote(graph.inputs[i])}, so that must be a variable"
+            )
+    if len({id(call.inputs[i]) for i in call.function.updated}) < len(call.function.updated):
+        raise InvalidValue("one variable is bound to two inputs that the def updates")
+    if call.takes or call.puts or None in call.inputs:
+        fed = sorted(i for take in call.takes for i in take.inputs)
+        if fed != [i for i, x in enumerate(call.inputs) if x is None]:
+            raise InvalidValue("each input needs exactly one tensor, variable or feed")
+        if any(not 0 <= j < len(graph.outputs) for put in call.puts for j in put.outputs):
+            raise InvalidValue("an output that is to be enqueued does not exist")
+        call.function.bind([_type(x) if x else None for x in call.inputs])
+
+
+def _with_items(call: Call, claim: Claim) -> list[Operand]:
+    supply = {feed: iter(items) for feed, items in claim.taken.items()}
+    inputs = list(call.inputs)
+    for feed, places, whole in call.takes:
+        buffers = next(supply[feed]).buffers
+        needed = max(places.values(), default=-1) + 1
+        if len(buffers) < needed or (whole and len(buffers) > needed):
+            raise InvalidValue(
+                f"the call takes {needed} tensor(s) from the feed {quote(feed.name)}, "
+                f"but its next item has {len(buffers)}"
+            )
+        for position, index in places.items():
+            inputs[position] = Value(buffers[index])
+    return [x for x in inputs if x is not None]
+
+
+def _execute(call: Call, inputs: list[Operand], session: Session) -> list[Value]:
+    function, meter = call.function, session.meter
+    by_id = {x.id: x for x in inputs if isinstance(x, Variable)}
+    locks = [by_id[key].lock for key in sorted(by_id)]
+    for lock in locks:
+        lock.acquire()
+    try:
+        values = [x.read() if isinstance(x, Variable) else x for x in inputs]
+        while locks and not function.updated:  # a reader needs only a consistent snapshot
+            locks.pop().release()
+        outputs, updates = apply(function, values, call.device, meter, call.tapes)
+        session.lane.check_cancelled()
+        if updates:
+            targets = [x for i in function.updated if isinstance(x := inputs[i], Variable)]
+            updates = [new.on(x.device, meter) for x, new in zip(targets, updates, strict=True)]
+            for variable, new in zip(targets, updates, strict=True):
+                variable.buffer = new
+        return outputs
+    finally:
+        for lock in locks:
+            lock.release()

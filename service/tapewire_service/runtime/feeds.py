@@ -1,0 +1,275 @@
+"""Named, bounded FIFO queues, as a state machine that never blocks.
+
+Whoever wants items or room files a `Claim`, which may span several feeds, and is woken when it is
+granted whole or refused. One lock covers every feed, so claims cannot deadlock. Claims are tried
+oldest first, but one that must wait holds up no other: it could be waiting for that very one.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from tapewire.errors import (
+    Cancelled,
+    Conflict,
+    Error,
+    FeedClosed,
+    InvalidValue,
+    NotFound,
+    Unavailable,
+    quote,
+)
+from tapewire.ir import dims, types
+from tapewire.ir.graph import check_name
+from tapewire.ir.types import TensorType
+from tapewire_service.runtime.memory import Buffer
+
+DEFAULT_CAPACITY = 32
+Spec = tuple[TensorType, ...]
+
+
+class Item(NamedTuple):
+    buffers: tuple[Buffer, ...]
+    structure: str | None = None
+
+
+def parse_spec(data: Any) -> Spec:
+    """A spec from JSON. A dim is an int, a name that one item's tensors agree on, or null."""
+    if not isinstance(data, list) or not data or not all(isinstance(x, dict) for x in data):
+        raise InvalidValue(f'a spec is a list of {{"dtype", "shape"}}, not {quote(data)}')
+    spec = []
+    for i, entry in enumerate(data):
+        shape = entry.get("shape")
+        if isinstance(shape, list):
+            shape = [f"_{i}_{axis}" if d is None else d for axis, d in enumerate(shape)]
+        spec.append(types.parse(entry.get("dtype"), shape))
+        if any(not isinstance(d, int) and dims.name_of(d) is None for d in spec[-1].shape):
+            raise InvalidValue(f"a feed's dims are ints, names or null, not those of {spec[-1]}")
+    return tuple(spec)
+
+
+@dataclass(eq=False)
+class Feed:
+    name: str
+    spec: Spec | None
+    structure: str | None
+    capacity: int
+    producers: int
+    finished: int = 0
+    closed: bool = False
+    deleted: bool = False
+    failure: str | None = None
+    reserved: int = 0  # slots that running calls will fill
+    items: deque[Item] = field(default_factory=deque)
+    claims: dict[Claim, None] = field(default_factory=dict)  # waiting, oldest first
+
+    def check(self, given: Sequence[TensorType]) -> None:
+        """Raises unless an item of these types may go in."""
+        if not given:
+            raise InvalidValue("an item needs at least one tensor")
+        if self.spec is not None and self.spec != tuple(given):
+            label = f"an item of the feed {quote(self.name)}"
+            if len(given) != len(self.spec):
+                raise InvalidValue(f"{label} has {len(self.spec)} tensor(s), not {len(given)}")
+            pairs = enumerate(zip(self.spec, given, strict=True))
+            types.bind((f"tensor {i} of {label}", *pair) for i, pair in pairs)
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "name": self.name,
+            "spec": self.spec and [type_.to_json() for type_ in self.spec],
+            "capacity": self.capacity,
+            "producers": self.producers,
+            "size": len(self.items),
+            "closed": self.closed,
+            "waiting": len(self.claims),
+        }
+
+    @property
+    def ended(self) -> bool:
+        """Whether no more items can come."""
+        return self.closed and not self.reserved
+
+    def room(self) -> int:
+        # A consumer that wants more items than fit at once must still get them.
+        limit = max([self.capacity, *(claim.takes.get(self, 0) for claim in self.claims)])
+        return limit - len(self.items) - self.reserved
+
+
+class Claim:
+    """Asks for so many items from each feed of `takes`, and a slot in each feed of `puts`.
+
+    With `item`, that goes into the slot as soon as it is granted. With `partial`, a feed that has
+    ended gives what it has left.
+    """
+
+    def __init__(
+        self,
+        wake: Callable[[], None],
+        takes: Iterable[Feed] | dict[Feed, int] = (),
+        puts: Iterable[Feed] = (),
+        item: Item | None = None,
+        partial: bool = False,
+    ) -> None:
+        self.wake, self.item, self.partial = wake, item, partial
+        self.takes, self.puts = Counter(takes), Counter(puts)
+        self.feeds = [*(self.takes | self.puts)]
+        self.decided = False
+        self.error: Error | None = None
+        self.taken: dict[Feed, list[Item]] = {}
+
+    def _refusal(self) -> Error | None:
+        for feed in self.feeds:
+            if feed.deleted:
+                return NotFound(f"the feed {quote(feed.name)} has been deleted")
+            if feed.closed and feed in self.puts:
+                return FeedClosed(f"the feed {quote(feed.name)} is closed")
+            if self.puts[feed] > feed.capacity:
+                return InvalidValue(f"the feed {quote(feed.name)} cannot hold one call's items")
+            left = len(feed.items)
+            if feed.ended and left < self.takes[feed] and not (self.partial and left):
+                if feed.failure is not None and not left:
+                    return Cancelled(f"a producer of {quote(feed.name)} failed: {feed.failure}")
+                state = f"has only {left} item(s) left" if left else "drained"
+                return FeedClosed(f"the feed {quote(feed.name)} is closed and {state}")
+        return None
+
+    def _fits(self) -> bool:
+        return all(len(feed.items) >= n or feed.ended for feed, n in self.takes.items()) and all(
+            feed.room() + self.takes[feed] >= n for feed, n in self.puts.items()
+        )
+
+    def _decide(self, error: Error | None) -> None:
+        for feed in self.feeds:
+            del feed.claims[self]
+        if error is None:
+            for feed, n in self.takes.items():
+                self.taken[feed] = [feed.items.popleft() for _ in range(min(n, len(feed.items)))]
+            for feed, n in self.puts.items():
+                if self.item is None:
+                    feed.reserved += n
+                else:
+                    feed.items.append(self.item)
+        self.error, self.item, self.decided = error, None, True
+
+
+class Feeds:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._named: dict[str, Feed] = {}
+        self._shut: str | None = None
+
+    def open(
+        self,
+        name: str,
+        spec: Spec | None = None,
+        structure: str | None = None,
+        capacity: int | None = None,
+        producers: int | None = None,
+    ) -> Feed:
+        """The feed of this name, or a new one if there is none or only a closed, drained one."""
+        check_name(name, "a feed's name")
+        for label, number in (("capacity", capacity), ("producers", producers)):
+            if number is not None and not 1 <= number < 2**31:
+                raise InvalidValue(f"a feed's {label} must be at least 1, and below 2**31")
+        with self._lock:
+            feed = self._named.get(name)
+            if feed is None or (feed.ended and not feed.items):
+                feed = Feed(name, spec, structure, capacity or DEFAULT_CAPACITY, producers or 1)
+                self._named[name] = feed
+            asked = {"spec": spec, "capacity": capacity, "producers": producers}
+            for label, value in asked.items():
+                if value is not None and value != (have := getattr(feed, label)):
+                    clash = f"the {label} {_show(have)}, not {_show(value)}"
+                    raise Conflict(f"the feed {quote(name)} has {clash}")
+            return feed
+
+    def get(self, name: str) -> Feed:
+        feed = self._named.get(name)
+        if feed is None:
+            raise NotFound(f"there is no feed {quote(name)}")
+        return feed
+
+    def all(self) -> list[Feed]:
+        with self._lock:
+            return [feed for _, feed in sorted(self._named.items())]
+
+    def _settle(self, changed: Iterable[Feed], newcomer: Claim | None = None) -> None:
+        """Decide every claim that can be. The newcomer's owner looks for itself, unwoken."""
+        pending = list(changed)
+        while pending:
+            for claim in list(pending.pop().claims):
+                error = Unavailable(self._shut) if self._shut else claim._refusal()
+                if error is not None or claim._fits():
+                    claim._decide(error)
+                    pending += [feed for feed in claim.feeds if feed not in pending]
+                    if claim is not newcomer:
+                        claim.wake()
+
+    def file(self, claim: Claim) -> None:
+        with self._lock:
+            for feed in claim.feeds:
+                feed.claims[claim] = None
+            self._settle(claim.feeds, claim)
+
+    def withdraw(self, claim: Claim, error: Error) -> None:
+        """Refuse a claim, unless it has been decided already."""
+        with self._lock:
+            if not claim.decided:
+                claim._decide(error)
+                claim.wake()
+
+    def commit(self, claim: Claim, items: Iterable[tuple[Feed, Item]] = ()) -> None:
+        """End a granted claim: what it took is consumed, and its slots get these items or none."""
+        with self._lock:
+            for feed, item in items:
+                if not feed.deleted:
+                    feed.items.append(item)
+            for feed, n in claim.puts.items():
+                feed.reserved -= n
+            self._settle(claim.puts)
+
+    def give_back(self, claim: Claim) -> None:
+        """End a granted claim as though it had never been made."""
+        with self._lock:
+            for feed, items in claim.taken.items():
+                feed.items.extendleft(reversed(items))
+            for feed, n in claim.puts.items():
+                feed.reserved -= n
+            self._settle(claim.feeds)
+
+    def close(self, feed: Feed) -> None:
+        with self._lock:
+            feed.closed = True
+            self._settle([feed])
+
+    def finish(self, feed: Feed, counts: bool, failure: str | None) -> None:
+        """A fill is over. The last that counts closes the feed; consumers hear of a failure."""
+        with self._lock:
+            if not feed.closed:
+                feed.finished += counts
+                feed.failure = feed.failure or failure
+                feed.closed = feed.finished >= feed.producers
+                self._settle([feed])
+
+    def shut(self, reason: str) -> None:
+        """Refuse every claim, now and later."""
+        with self._lock:
+            self._shut = reason
+            self._settle(self._named.values())
+
+    def delete(self, feed: Feed) -> None:
+        with self._lock:
+            if self._named.get(feed.name) is feed:
+                del self._named[feed.name]
+            feed.deleted = True
+            feed.items.clear()
+            self._settle([feed])
+
+
+def _show(setting: object) -> str:
+    return f"({', '.join(map(str, setting))})" if isinstance(setting, tuple) else str(setting)

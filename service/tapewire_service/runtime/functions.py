@@ -1,0 +1,127 @@
+"""Registered defs, with the plans and the derivatives that are made from them on first need."""
+
+from __future__ import annotations
+
+import hashlib
+import threading
+import weakref
+from collections.abc import Sequence
+from functools import cached_property
+
+from tapewire.errors import NotFound, quote
+from tapewire.ir import types
+from tapewire.ir.connectivity import dependencies, members
+from tapewire.ir.definition import Definition, from_json
+from tapewire.ir.graph import Graph
+from tapewire.ir.types import TensorType
+from tapewire.lru import Lru
+from tapewire_service.autodiff.reverse import expand
+from tapewire_service.autodiff.split import Split
+from tapewire_service.compiler.plan import Plan
+from tapewire_service.devices.base import Device
+from tapewire_service.runtime.memory import Buffer, Meter
+
+
+class Function:
+    def __init__(self, definition: Definition) -> None:
+        self.definition = definition
+        self.graph = definition._graph
+        positions = {name: i for i, name in enumerate(self.graph.inputs)}
+        self.updated = tuple(positions[name] for name in definition._updates)
+        """The positions of the inputs that it stores to. A plan returns their new values last."""
+        self._plans: Lru[tuple[object, ...], Plan] = Lru(64)
+        self._derivatives: Lru[int, Derivative] = Lru(16)
+
+    @cached_property
+    def dependencies(self) -> tuple[int, ...]:
+        return dependencies(self.graph)
+
+    @cached_property
+    def _expanded(self) -> Graph:
+        graph = expand(self.graph)
+        outputs = (*graph.outputs, *self.definition._updates.values())
+        return Graph(graph.inputs, graph.nodes, outputs, graph.types)
+
+    def bind(self, given: Sequence[TensorType | None]) -> dict[str, int]:
+        """Check the inputs whose types are known, and return the dims that they bind."""
+        return types.bind(
+            (f"input {quote(name)}", self.graph.types[name], type_)
+            for name, type_ in zip(self.graph.inputs, given, strict=True)
+            if type_ is not None
+        )
+
+    def plan(self, given: Sequence[TensorType], device: Device) -> Plan:
+        key = (device, *given)
+        return self._plans.get(key) or self._plans.put(
+            key, device.compile(self._expanded, self.bind(given))
+        )
+
+    def run(self, inputs: Sequence[Buffer], device: Device, meter: Meter) -> list[Buffer]:
+        plan = self.plan([x.type for x in inputs], device)
+        meter.admit(plan.peak_bytes, device)
+        inputs = [x if x.device is device else x.on(device, meter) for x in inputs]
+        arrays = device.run(plan, [x.array for x in inputs])
+        if plan.kernels:
+            meter.launched(plan.kernels)
+        return [
+            Buffer(array, type_, device, meter) if i is None else inputs[i]
+            for array, type_, i in zip(arrays, plan.output_types, plan.passed, strict=True)
+        ]
+
+    def derivative(self, wrt: int) -> Derivative:
+        """`wrt` has a bit for each input."""
+        return self._derivatives.fetch(wrt, lambda: Derivative(self.definition, wrt))
+
+
+class Derivative:
+    """A def's forward function, and a backward one for each choice of seeds and gradients."""
+
+    def __init__(self, definition: Definition, wrt: int) -> None:
+        self.split = Split(definition, members(wrt))
+        self.forward = Function(self.split.forward)
+        graph = self.forward.graph
+        places = {name: i for i, name in reversed([*enumerate((*graph.inputs, *graph.outputs))])}
+        self.saved = tuple(places[name] for name in self.split.saved)
+        """What the backward function reads, as positions in the forward inputs and outputs."""
+        self._backwards: Lru[tuple[int, int], Function] = Lru(16)
+
+    def backward(self, seeded: int, wrt: int) -> Function:
+        return self._backwards.fetch(
+            (seeded, wrt), lambda: Function(self.split.backward(members(seeded), members(wrt)))
+        )
+
+
+class Registry:
+    """Functions by id. One stays while a session holds it, or while it is among the most recent."""
+
+    def __init__(self, capacity: int = 4096) -> None:
+        self._lock = threading.Lock()
+        self._live: weakref.WeakValueDictionary[str, Function] = weakref.WeakValueDictionary()
+        self._kept: Lru[str, Function] = Lru(capacity)
+        self._recent: Lru[str, Function] = Lru(256)  # apart, so that streams cannot evict the kept
+
+    def register(self, text: bytes, keep: bool) -> Function:
+        """`keep` is for a client that will come back with the id alone."""
+        function = self._live.get(hashlib.sha256(text).hexdigest()) or Function(from_json(text))
+        key = function.definition.id
+        with self._lock:
+            function = self._live.setdefault(key, function)
+        return (self._kept if keep else self._recent).put(key, function)
+
+    def get(self, key: str) -> Function:
+        function = self._kept.get(key) or self._live.get(key)
+        if function is None:
+            raise NotFound(f"there is no function {quote(key)}; register its def")
+        return function
+
+    def delete(self, key: str) -> None:
+        """Sessions that hold the function go on using it."""
+        self.get(key)
+        self._kept.pop(key)
+        self._recent.pop(key)
+        with self._lock:
+            self._live.pop(key, None)
+
+    def all(self) -> list[Function]:
+        with self._lock:
+            return [function for _, function in sorted(self._live.items())]

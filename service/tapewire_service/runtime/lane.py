@@ -1,0 +1,154 @@
+"""A session's main lane: one thread that runs its jobs in order, off the event loop."""
+
+from __future__ import annotations
+
+import asyncio
+import queue
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tapewire.errors import Cancelled, Error
+from tapewire_service.runtime.feeding import timed_out
+from tapewire_service.runtime.feeds import Claim, Feed, Feeds
+from tapewire_service.runtime.promise import Promise, Signal, detached
+
+_CLOSING_GRACE = 2.0  # seconds that a closing session still waits for a feed to move
+
+
+class Job:
+    """`run` returns a value for each of `results`. `report` hears of a failure before they do."""
+
+    __slots__ = ("cancellable", "epoch", "report", "results", "run")
+
+    def __init__(
+        self,
+        run: Callable[[], Sequence[Any]],
+        results: Sequence[Promise] = (),
+        report: Callable[[Error], None] | None = None,
+        cancellable: bool = False,
+    ) -> None:
+        self.run, self.results, self.report, self.cancellable = run, results, report, cancellable
+        self.epoch = 0
+
+    def fail(self, error: Error) -> None:
+        if self.report is not None:
+            self.report(error)
+        for promise in self.results:
+            promise.settle(error=error)
+
+
+class Lane:
+    """Jobs are submitted and cancelled from the event loop."""
+
+    def __init__(self, feeds: Feeds) -> None:
+        self._feeds = feeds
+        self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
+        self._thread: threading.Thread | None = None
+        self._epoch = 0  # a cancellable job from an earlier epoch is cancelled
+        self._job: Job | None = None
+        self._claim: Claim | None = None
+        self._wake = threading.Event()
+        self._watchers: set[Callable[[], None]] = set()
+        self._closed = False
+        self._grace: float | None = None
+
+    def submit(self, job: Job) -> None:
+        if self._closed:
+            job.fail(Cancelled("the session has ended"))
+            return
+        job.epoch = self._epoch
+        if self._thread is None:
+            self._thread = threading.Thread(target=self._work, name="tapewire-lane", daemon=True)
+            self._thread.start()
+        self._jobs.put(job)
+
+    async def run(self, work: Callable[[], Any], cancellable: bool = True) -> Any:
+        """Do `work` in its turn. Cancelling the task cancels it, unless it is too late."""
+        result = Promise()
+        job = Job(lambda: [work()], [result], cancellable=cancellable)
+        self.submit(job)
+        try:
+            return await result.wait()
+        except asyncio.CancelledError:
+            job.epoch = -1
+            self._wake.set()
+            return await result.wait()
+
+    def cancel(self) -> None:
+        self._epoch += 1
+        self._wake.set()
+
+    def wind_down(self) -> None:
+        """From now on a call is cancelled if its feed has stalled, and so are those after it."""
+        self._grace = _CLOSING_GRACE
+        self._wake.set()
+
+    def close(self) -> None:
+        self._closed = True
+        self.cancel()
+        self._jobs.put(None)
+
+    def _work(self) -> None:
+        while (job := self._jobs.get()) is not None:
+            self._job = job
+            self._do(job)
+            self._job = job = None  # an idle lane holds no tensors
+
+    def _do(self, job: Job) -> None:
+        try:
+            self.check_cancelled()
+            values = job.run()
+        except Exception as error:
+            job.fail(detached(error))
+        else:
+            for promise, value in zip(job.results, values, strict=False):
+                promise.settle(value)
+
+    def check_cancelled(self) -> None:
+        job = self._job
+        if job is not None and job.cancellable and job.epoch != self._epoch:
+            raise Cancelled("the call was cancelled")
+
+    def claim(self, takes: list[Feed], puts: list[Feed], timeout: float | None) -> Claim:
+        """Block the running job until it has these items and slots."""
+        claim = Claim(self._wake.set, takes, puts)
+        self._feeds.file(claim)
+        if not claim.decided:
+            self._claim = claim
+            for watcher in list(self._watchers):
+                watcher()
+            try:
+                self._await(claim, timeout)
+            except Error as error:
+                self._feeds.withdraw(claim, detached(error))
+            self._claim = None
+        if claim.error is not None:
+            raise detached(claim.error)
+        return claim
+
+    def _await(self, claim: Claim, timeout: float | None) -> None:
+        began = time.monotonic()
+        while not claim.decided:
+            self.check_cancelled()
+            waited, grace = time.monotonic() - began, self._grace
+            if timeout is not None and waited >= timeout:
+                raise timed_out(claim, timeout)
+            if grace is not None and waited >= grace:
+                self._grace = 0
+                raise Cancelled(f"the session closed, and {timed_out(claim, round(waited, 1))}")
+            limits = [limit - waited for limit in (timeout, grace) if limit is not None]
+            self._wake.wait(min(limits, default=None))
+            self._wake.clear()
+
+    async def reach(self, promise: Promise) -> None:
+        """Wait for a job of this lane, but only for as long as the lane is not held by a feed."""
+        signal = Signal()
+        self._watchers.add(signal.set)
+        promise.when_settled(signal.set)
+        try:
+            while not promise.settled and ((claim := self._claim) is None or claim.decided):
+                await signal.wait()
+        finally:
+            self._watchers.discard(signal.set)

@@ -1,0 +1,89 @@
+"""Results that are named before they exist, and waking an event loop from a thread."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from tapewire.errors import Error, ResourceExhausted
+
+log = logging.getLogger(__name__)
+_lock = threading.Lock()
+
+
+def detached(error: Exception) -> Error:
+    """An equal `Error` with no traceback, which would keep a failed call's tensors alive."""
+    if isinstance(error, MemoryError):
+        return ResourceExhausted(f"the device is out of memory: {error}")
+    if not isinstance(error, Error):
+        log.error("Internal error", exc_info=error)
+        return Error(f"internal error ({type(error).__name__}); the server's log has the details")
+    copy = type(error)(*error.args)
+    copy._node, copy._command = error._node, error._command
+    return copy
+
+
+class Promise:
+    """Settles once, from any thread, with a value or an error."""
+
+    __slots__ = ("_callbacks", "error", "settled", "value")
+
+    def __init__(self) -> None:
+        self.settled = False
+        self.value: Any = None
+        self.error: Error | None = None
+        self._callbacks: tuple[Callable[[], None], ...] = ()
+
+    @classmethod
+    def of(cls, value: Any = None, error: Error | None = None) -> Promise:
+        promise = cls()
+        promise.settled, promise.value, promise.error = True, value, error
+        return promise
+
+    def settle(self, value: Any = None, error: Error | None = None) -> None:
+        with _lock:
+            self.value, self.error, self.settled = value, error, True
+            callbacks, self._callbacks = self._callbacks, ()
+        for callback in callbacks:
+            callback()
+
+    def when_settled(self, callback: Callable[[], None]) -> None:
+        with _lock:
+            if not self.settled:
+                self._callbacks += (callback,)
+                return
+        callback()
+
+    def get(self) -> Any:
+        """The outcome of a promise that has settled."""
+        if self.error is not None:
+            raise detached(self.error)
+        assert self.settled
+        return self.value
+
+    async def wait(self) -> Any:
+        if not self.settled:
+            signal = Signal()
+            self.when_settled(signal.set)
+            await signal.wait()
+        return self.get()
+
+
+class Signal:
+    """An event that one coroutine waits for, and any thread may set."""
+
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._event = asyncio.Event()
+
+    def set(self) -> None:
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            self._loop.call_soon_threadsafe(self._event.set)
+
+    async def wait(self) -> None:
+        await self._event.wait()
+        self._event.clear()

@@ -1,0 +1,93 @@
+"""A session: a table of handles, a lane, and a count of its memory."""
+
+from __future__ import annotations
+
+import itertools
+import secrets
+import time
+import weakref
+from typing import TypeVar
+
+from tapewire.errors import InvalidValue, NotFound, quote
+from tapewire.ir.graph import check_name
+from tapewire_service.runtime.feeds import Feeds
+from tapewire_service.runtime.functions import Function
+from tapewire_service.runtime.lane import Lane
+from tapewire_service.runtime.memory import Meter
+from tapewire_service.runtime.promise import Promise
+from tapewire_service.runtime.tapes import Tape, Value
+from tapewire_service.runtime.variables import Variable
+
+T = TypeVar("T")
+_KINDS: dict[type, str] = {
+    Value: "tensor",
+    Variable: "variable",
+    Tape: "tape",
+    Function: "function",
+}
+
+
+class Session:
+    """The table belongs to the event loop, and changes as commands arrive. A job holds the
+    promises that its handles meant then, so a later release cannot take them from it."""
+
+    def __init__(self, feeds: Feeds, total: Meter, ttl: float | None) -> None:
+        self.id = secrets.token_hex(16)
+        self.feeds = feeds
+        self.lane = Lane(feeds)
+        self.meter = Meter(total)
+        self.handles: dict[str, Promise] = {}
+        self.ttl = ttl
+        """Seconds that it may sit idle. With None, it lasts as long as its connection."""
+        self.users = 0
+        self.last_used = time.monotonic()
+        self._tapes: weakref.WeakSet[Tape] = weakref.WeakSet()
+        self._picked = itertools.count()
+
+    def find(self, handle: str, kind: str = "tensor") -> Promise:
+        promise = self.handles.get(handle)
+        if promise is None:
+            raise NotFound(f"this session has no {kind} {quote(handle)}")
+        return promise
+
+    def keep(self, thing: Value | Tape, handle: str | None = None) -> str:
+        """File something, by default under a handle of the server's choosing."""
+        handle = handle or f"_{next(self._picked)}"
+        self.handles[handle] = Promise.of(thing)
+        return handle
+
+    def open_tape(self, persistent: bool) -> Tape:
+        tape = Tape(persistent)
+        self._tapes.add(tape)
+        return tape
+
+    def stats(self) -> dict[str, int]:
+        return {
+            "live_tensors": self.meter.tensors,
+            "live_bytes": self.meter.bytes,
+            "peak_bytes": self.meter.peak,
+            "fused_kernels_run": self.meter.launches,
+            "tapes": sum(not tape.spent for tape in self._tapes.copy()),
+        }
+
+    def close(self) -> None:
+        self.lane.close()
+        self.handles.clear()
+
+
+def check_handle(handle: str) -> str:
+    """A handle that a client chose."""
+    if check_name(handle, "a handle").startswith("_"):
+        raise InvalidValue(f"handles that start with _ are the server's, so not {quote(handle)}")
+    return handle
+
+
+def expect(thing: object, kind: type[T]) -> T:
+    if not isinstance(thing, kind):
+        raise InvalidValue(f"expected a {_KINDS[kind]}'s handle, not a {_KINDS[type(thing)]}'s")
+    return thing
+
+
+def value_of(thing: object) -> Value:
+    """A tensor, or a variable's value as of now."""
+    return thing.read() if isinstance(thing, Variable) else expect(thing, Value)
