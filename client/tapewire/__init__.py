@@ -1,0 +1,60 @@
+"""Write plain NumPy here; run it, with gradients, on a server somewhere else.
+
+The names in `__all__` are the public API. The submodules, except `tree`, are private.
+"""
+
+from tapewire import tree
+from tapewire.core.context import device
+from tapewire.core.reading import numpy, wait
+from tapewire.core.specs import TensorSpec
+from tapewire.core.tensor import Tensor
+from tapewire.errors import (
+    Cancelled,
+    DeadlineExceeded,
+    Error,
+    FeedClosed,
+    InvalidArgument,
+    NotFound,
+    ResourceExhausted,
+    SessionLost,
+    TraceError,
+    Unauthenticated,
+    Unavailable,
+)
+from tapewire.feed import Feed
+from tapewire.ops.creation import asarray
+from tapewire.remote.session import Session, connect
+from tapewire.tape import GradientTape, grad, stop_gradient, value_and_grad, vjp
+from tapewire.tracing import function
+from tapewire.variable import Variable
+
+__all__ = [
+    "Cancelled",
+    "DeadlineExceeded",
+    "Error",
+    "Feed",
+    "FeedClosed",
+    "GradientTape",
+    "InvalidArgument",
+    "NotFound",
+    "ResourceExhausted",
+    "Session",
+    "SessionLost",
+    "Tensor",
+    "TensorSpec",
+    "TraceError",
+    "Unauthenticated",
+    "Unavailable",
+    "Variable",
+    "asarray",
+    "connect",
+    "device",
+    "function",
+    "grad",
+    "numpy",
+    "stop_gradient",
+    "tree",
+    "value_and_grad",
+    "vjp",
+    "wait",
+]

@@ -39,6 +39,10 @@ class Lru(Generic[K, V]):
         value = self.get(key)
         return self.put(key, make()) if value is None else value
 
+    def items(self) -> list[tuple[K, V]]:
+        with self._lock:
+            return [*self._entries.items()]
+
     def pop(self, key: K) -> V | None:
         with self._lock:
             return self._entries.pop(key, None)

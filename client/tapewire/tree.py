@@ -43,12 +43,28 @@ def _open(tree: Any) -> tuple[tuple[Any, ...] | None, Iterable[Any]] | None:
         return None, ()
     if issubclass(kind, tuple) and hasattr(kind, "_fields"):
         return tree._fields, tree
-    if hasattr(kind, "__dataclass_fields__"):
+    if hasattr(kind, "__dataclass_fields__") and not hasattr(kind, "_is_leaf"):
         # What __post_init__ added travels with the fields, since __init__ is not run again.
         fields = [field.name for field in dataclasses.fields(tree) if hasattr(tree, field.name)]
         names = tuple(dict.fromkeys([*fields, *getattr(tree, "__dict__", ())]))
         return names, [getattr(tree, name) for name in names]
     return None
+
+
+def children(tree: Any) -> dict[Any, Any] | None:
+    """A container's children by key or position, or None for a leaf."""
+    opened = _open(tree)
+    if opened is None:
+        return None
+    return dict(
+        enumerate(opened[1]) if opened[0] is None else zip(opened[0], opened[1], strict=True)
+    )
+
+
+def is_record_class(kind: type, keys: tuple[Any, ...]) -> bool:
+    """Whether a container of this class could have these keys."""
+    fields = getattr(kind, "_fields" if issubclass(kind, tuple) else "__dataclass_fields__", None)
+    return kind in _DICTS or (fields is not None and tuple(fields) == keys)
 
 
 def _flatten(tree: Any, found: list[Any]) -> Structure:

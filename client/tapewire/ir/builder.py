@@ -40,6 +40,12 @@ class Builder:
         name = name[:240]
         return name if self._is_free(name) else self.fresh(name + "_")
 
+    def reserve(self, name: str) -> str:
+        """A name like this one, which no fresh name will be."""
+        name = self.unique(name)
+        self._reserved.add(name)
+        return name
+
     def _is_free(self, name: str) -> bool:
         return name not in self.types and name not in self._reserved
 

@@ -138,6 +138,7 @@ class Read(Message):
 
     handles: list[str]
     span: tuple[int, int] | None = None
+    timeout_ms: float | None = None
 
 
 class Cancel(Message):

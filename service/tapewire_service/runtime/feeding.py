@@ -6,6 +6,8 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Sequence
 
+import numpy as np
+
 from tapewire.errors import Cancelled, DeadlineExceeded, InvalidValue, quote
 from tapewire.ir.types import TensorType, check_shape
 from tapewire_service.runtime.feeds import Claim, Feed, Feeds, Item
@@ -68,6 +70,14 @@ async def dequeue(
     except BaseException:
         feeds.give_back(claim)
         raise
+
+
+def unstack(stacked: Item, meter: Meter) -> list[Item]:
+    columns = [
+        [Buffer.from_host(np.array(row), x.device, meter) for row in x.device.to_host(x.array)]
+        for x in stacked.buffers
+    ]
+    return [Item(buffers, stacked.structure) for buffers in zip(*columns, strict=True)]
 
 
 def _stack(items: Sequence[Item], meter: Meter) -> Item:

@@ -242,6 +242,12 @@ class Feeds:
                 feed.reserved -= n
             self._settle(claim.feeds)
 
+    def put_back(self, feed: Feed, items: Sequence[Item]) -> None:
+        """Return items that their consumer never saw to the head of the feed."""
+        with self._lock:
+            feed.items.extendleft(reversed(items))
+            self._settle([feed])
+
     def close(self, feed: Feed) -> None:
         with self._lock:
             feed.closed = True

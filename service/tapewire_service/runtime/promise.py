@@ -6,10 +6,11 @@ import asyncio
 import contextlib
 import logging
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from tapewire.errors import Error, ResourceExhausted
+from tapewire.errors import DeadlineExceeded, Error, ResourceExhausted
 
 log = logging.getLogger(__name__)
 _lock = threading.Lock()
@@ -71,6 +72,23 @@ class Promise:
             self.when_settled(signal.set)
             await signal.wait()
         return self.get()
+
+
+async def all_settled(promises: Sequence[Promise], timeout: float | None) -> float | None:
+    """Raises the first one's error that has failed. Returns the seconds that are left."""
+    if timeout is None:
+        for promise in promises:
+            await promise.wait()
+        return None
+    began = time.monotonic()
+    try:
+        async with asyncio.timeout(timeout) as limit:
+            await all_settled(promises, None)
+    except TimeoutError:
+        if not limit.expired():
+            raise
+        raise DeadlineExceeded(f"a tensor was still being computed after {timeout:.3g} s") from None
+    return max(0, timeout - (time.monotonic() - began))
 
 
 class Signal:

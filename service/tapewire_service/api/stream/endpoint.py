@@ -34,15 +34,13 @@ class _Stream:
         self._handlers: dict[type, Callable[[int, Any], None]] = {
             **self._feeds.handlers,
             **TensorCommands(runtime, session, outbox).handlers,
-            **LaneCommands(runtime, session, outbox, self._feeds.last_call).handlers,
+            **LaneCommands(runtime, session, outbox, self._feeds.note_call).handlers,
             c.Cancel: self._cancel,
             c.List: self._list,
         }
         self._next = 0  # the number of the next command
         self._credit = self._marked = 0  # the cost of all commands, and of those with an Ack due
-        self._queued = self._finished = (
-            0  # the same without uploads, which take no room in the lane
-        )
+        self._queued = self._finished = 0  # the same without uploads, which skip the lane
         outbox.put(Welcome(session.id, [*runtime.devices]))
 
     def receive(self, frame: bytes) -> None:
@@ -78,6 +76,8 @@ class _Stream:
     def _cancel(self, number: int, command: c.Cancel) -> None:
         if command.command is None:
             self._session.lane.cancel()
+        else:
+            self._feeds.undo_dequeue(command.command)
         self._outbox.cancel(command.command)
 
     def _list(self, number: int, command: c.List) -> None:

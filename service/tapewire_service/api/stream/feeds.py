@@ -5,9 +5,10 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
-from tapewire.errors import Cancelled, DeadlineExceeded, InvalidValue, NotFound
+from tapewire.errors import Cancelled, InvalidValue, NotFound
+from tapewire.lru import Lru
 from tapewire.wire import commands as c
 from tapewire.wire.replies import Done
 from tapewire_service.api import bodies
@@ -15,12 +16,12 @@ from tapewire_service.api.stream.outbox import Outbox
 from tapewire_service.api.stream.tensors import look_up, resolve
 from tapewire_service.runtime import feeding
 from tapewire_service.runtime.feeds import Feed, Item, parse_spec
-from tapewire_service.runtime.promise import Promise
+from tapewire_service.runtime.promise import Promise, all_settled
 from tapewire_service.runtime.session import Session, expect
 from tapewire_service.runtime.state import Runtime
 from tapewire_service.runtime.tapes import Value
 
-_MAX_FILLS = 1024
+_MAX_FILLS = _MAX_REMEMBERED = 1024
 
 
 @dataclass
@@ -31,13 +32,24 @@ class _Fill:
     stopped: bool = False
 
 
+class _Taken(NamedTuple):
+    """Where a dequeue left its item."""
+
+    feed: Feed
+    handles: list[str]
+    structure: str | None
+    stacked: bool
+
+
 class FeedCommands:
     def __init__(self, runtime: Runtime, session: Session, outbox: Outbox) -> None:
         self._runtime, self._session, self._outbox = runtime, session, outbox
         self._feeds = runtime.feeds
         self._fills: dict[int, _Fill] = {}
-        self.last_call: dict[str, Promise] = {}
-        """By feed, the end of the session's latest call that uses it."""
+        # By feed, the end of the session's latest call that uses it, and that adds to it.
+        self._last_call: Lru[str, Promise] = Lru(_MAX_REMEMBERED)
+        self._last_put: Lru[str, Promise] = Lru(_MAX_REMEMBERED)
+        self._answered: Lru[int, _Taken] = Lru(_MAX_REMEMBERED)
         self.handlers: dict[type, Callable[[int, Any], None]] = {
             c.OpenFeed: self._open,
             c.Enqueue: self._enqueue,
@@ -47,13 +59,19 @@ class FeedCommands:
             c.EndFill: self._end_fill,
         }
 
+    def note_call(self, command: c.Call, end: Promise) -> None:
+        for take in command.takes:
+            self._last_call.put(take.feed, end)
+        for put in command.puts:
+            self._last_put.put(put.feed, self._last_call.put(put.feed, end))
+
     async def _in_order(self, last_call: Promise | None) -> None:
         """Earlier calls on a feed go first, unless they are waiting, perhaps for this command."""
         if last_call is not None and not last_call.settled:
             await self._session.lane.reach(last_call)
 
     def _open(self, number: int, command: c.OpenFeed) -> None:
-        last_call = self.last_call.pop(command.name, None)
+        last_call = self._last_call.get(command.name)
         spec = None if command.spec is None else parse_spec(bodies.parse(command.spec.encode()))
 
         async def run() -> object:
@@ -69,12 +87,13 @@ class FeedCommands:
         session, device = self._session, self._runtime.device(command.device)
         fill = None if command.fill is None else self._fill(command.fill)
         feed = fill.feed if fill else self._feeds.get(command.feed)
-        operands, last_call = look_up(command.tensors, session), self.last_call.get(feed.name)
-        timeout = feeding.seconds(command.timeout_ms)
+        operands, timeout = look_up(command.tensors, session), feeding.seconds(command.timeout_ms)
+        # Calls that only take matter to a timeout alone. Waiting for them would starve them.
+        last_call = (self._last_put if timeout is None else self._last_call).get(feed.name)
 
         async def put() -> None:
             await self._in_order(last_call)
-            left = await _all_settled(operands, timeout)
+            left = await all_settled([x for x in operands if isinstance(x, Promise)], timeout)
             values = [expect(resolve(x, device, session), Value) for x in operands]
             item = Item(tuple(x.buffer for x in values), command.structure)
             await feeding.enqueue(self._feeds, feed, item, left)
@@ -91,7 +110,7 @@ class FeedCommands:
 
     def _dequeue(self, number: int, command: c.Dequeue) -> None:
         session, feed = self._session, self._feeds.get(command.feed)
-        timeout, last_call = feeding.seconds(command.timeout_ms), self.last_call.get(feed.name)
+        timeout, last_call = feeding.seconds(command.timeout_ms), self._last_call.get(feed.name)
 
         async def take() -> object:
             await self._in_order(last_call)
@@ -101,12 +120,24 @@ class FeedCommands:
                     {"handle": session.keep(Value(x)), "device": x.device.name, **x.type.to_json()}
                     for x in item.buffers
                 ]
+                handles, stacked = [x["handle"] for x in tensors], command.count is not None
+                self._answered.put(number, _Taken(feed, handles, item.structure, stacked))
                 return {"tensors": tensors, "structure": item.structure or feed.structure}
 
         self._outbox.answer(number, take())
 
+    def undo_dequeue(self, number: int) -> None:
+        """The client gave up on this command while its item was on the way."""
+        if (taken := self._answered.pop(number)) is not None:
+            values = [expect(self._session.find(x).get(), Value) for x in taken.handles]
+            item = Item(tuple(x.buffer for x in values), taken.structure)
+            items = feeding.unstack(item, self._session.meter) if taken.stacked else [item]
+            self._feeds.put_back(taken.feed, items)
+            for handle in taken.handles:
+                del self._session.handles[handle]
+
     def _control(self, number: int, command: c.FeedControl) -> None:
-        feed, last_call = self._feeds.get(command.feed), self.last_call.get(command.feed)
+        feed, last_call = self._feeds.get(command.feed), self._last_call.get(command.feed)
 
         async def run() -> int:
             await self._in_order(last_call)
@@ -114,7 +145,6 @@ class FeedCommands:
                 self._feeds.close(feed)
             elif command.action == "delete":
                 self._feeds.delete(feed)
-                self.last_call.pop(feed.name, None)
             return len(feed.items)
 
         self._outbox.answer(number, run())
@@ -135,7 +165,7 @@ class FeedCommands:
     def _end_fill(self, number: int, command: c.EndFill) -> None:
         fill = self._fill(command.fill)
         del self._fills[command.fill]
-        self._feeds.finish(fill.feed, fill.closes, command.failure)
+        self._feeds.finish(fill.feed, fill.closes or command.failure is not None, command.failure)
         self._outbox.put(Done(number))
 
     def close(self) -> None:
@@ -143,20 +173,3 @@ class FeedCommands:
         for fill in self._fills.values():
             if fill.closes:
                 self._feeds.finish(fill.feed, True, "its session ended before its fill did")
-
-
-async def _all_settled(operands: list[Any], timeout: float | None) -> float | None:
-    """Waits for the operands that calls are still making, and returns the time that is left."""
-    pending = [x for x in operands if isinstance(x, Promise) and not x.settled]
-    if not pending:
-        return timeout
-    try:
-        async with asyncio.timeout(timeout) as limit:
-            for promise in pending:
-                await promise.wait()
-    except TimeoutError:
-        if not limit.expired():
-            raise
-        raise DeadlineExceeded(f"waited {timeout:g} s for the item to be computed") from None
-    deadline = limit.when()
-    return None if deadline is None else max(0, deadline - asyncio.get_running_loop().time())

@@ -28,10 +28,14 @@ class LaneCommands:
     """Each `_prepare` method looks its handles up, and returns the work to do in the lane."""
 
     def __init__(
-        self, runtime: Runtime, session: Session, outbox: Outbox, last_call: dict[str, Promise]
+        self,
+        runtime: Runtime,
+        session: Session,
+        outbox: Outbox,
+        note_call: Callable[[c.Call, Promise], None],
     ) -> None:
         self._runtime, self._session, self._outbox = runtime, session, outbox
-        self._last_call = last_call
+        self._note_call = note_call
         preparers: dict[type, Callable[[int, Any], Work]] = {
             c.Register: self._register,
             c.Call: self._call,
@@ -65,7 +69,7 @@ class LaneCommands:
                 handles[name] = promise
         if type(command) is c.Call and (command.takes or command.puts):
             results.append(Promise())
-            self._last_call.update({x.feed: results[-1] for x in _feed_uses(command)})
+            self._note_call(command, results[-1])
         self._session.lane.submit(Job(work, results, partial(self._outbox.fail, number), computes))
 
     def _tapes(self, handles: Sequence[str]) -> Callable[[], list[Tape]]:
@@ -85,7 +89,9 @@ class LaneCommands:
             for x in command.takes
         ]
         puts = [calls.Put(feeds.get(x.feed), x.outputs) for x in command.puts]
-        limits = [seconds(x.timeout_ms) for x in _feed_uses(command)]
+        limits = [seconds(x.timeout_ms) for x in command.takes] + [
+            seconds(x.timeout_ms) for x in command.puts
+        ]
         timeout = min((limit for limit in limits if limit is not None), default=None)
 
         def work() -> Sequence[Any]:
@@ -184,10 +190,6 @@ class LaneCommands:
             device.synchronize()
         self._outbox.put(Done(number, value()))
         return []
-
-
-def _feed_uses(command: c.Call) -> list[c.Take | c.Put]:
-    return [*command.takes, *command.puts]
 
 
 def _raise(error: Exception) -> Sequence[Any]:

@@ -13,8 +13,9 @@ from tapewire.wire.frames import CHUNK_BYTES
 from tapewire.wire.replies import Data
 from tapewire_service.api.stream.outbox import Outbox
 from tapewire_service.devices.base import Device
+from tapewire_service.runtime.feeding import seconds
 from tapewire_service.runtime.memory import Buffer
-from tapewire_service.runtime.promise import Promise, detached
+from tapewire_service.runtime.promise import Promise, all_settled, detached
 from tapewire_service.runtime.session import Session, check_handle, expect
 from tapewire_service.runtime.state import Runtime
 from tapewire_service.runtime.tapes import Value
@@ -84,7 +85,8 @@ class TensorCommands:
         promises = [self._session.find(handle) for handle in command.handles]
 
         async def send() -> None:
-            buffers = [expect(await promise.wait(), Value).buffer for promise in promises]
+            await all_settled(promises, seconds(command.timeout_ms))
+            buffers = [expect(promise.get(), Value).buffer for promise in promises]
             batch, size = [], 0
             for buffer in buffers:
                 async for chunk in chunks(buffer, command.span):

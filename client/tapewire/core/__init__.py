@@ -1,0 +1,1 @@
+"""Tensors, traces, and the path from a NumPy call to a def that runs."""

@@ -1,0 +1,208 @@
+"""From a NumPy call to nodes: in a trace they join it, and outside one they run as a small def."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+import numpy as np
+
+from tapewire import tree
+from tapewire.core import views
+from tapewire.core.context import context
+from tapewire.core.keys import static_key
+from tapewire.core.program import Program
+from tapewire.core.staging import stage
+from tapewire.core.table import TABLE
+from tapewire.core.tensor import Tensor
+from tapewire.core.trace import Source, Trace, identity
+from tapewire.core.values import host_array, type_of
+from tapewire.errors import InvalidType, NeedsValue, TraceError, Unsupported
+from tapewire.ir.ops import VIEWS
+from tapewire.lru import Lru
+
+F = TypeVar("F", bound=Callable[..., Any])
+_programs: Lru[Hashable, list[Program]] = Lru(2048)
+
+
+def bind(op: str, *inputs: Tensor, **attrs: Any) -> Tensor:
+    """Add a node with one output to the current trace."""
+    return current().add(op, inputs, attrs)[0]
+
+
+def current() -> Trace:
+    if context.trace is None:
+        raise TraceError("this value belongs to a trace that has ended")
+    return context.trace
+
+
+def lowers(*keys: Any, **options: Any) -> Callable[[F], F]:
+    """Enter a function in the dispatch table, with `Lowering`'s options."""
+
+    def register(function: F) -> F:
+        for key in keys:
+            TABLE[key] = Lowering(function, getattr(key, "__name__", str(key)), **options)
+        return function
+
+    return register
+
+
+class Lowering:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        name: str,
+        view: bool | Callable[..., bool] = False,
+        numbers: bool = False,
+        dense: bool = False,
+    ) -> None:
+        """`view`: whether NumPy's result shares memory with the first argument.
+        `numbers`: whether Python numbers are data, so that one def serves all their values.
+        `dense`: whether NumPy's result is C-contiguous whatever the arguments are.
+        """
+        self._function, self._name = function, name
+        self._view, self._numbers, self._dense = view, numbers, dense
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        out = kwargs.get("out")
+        if out is not None:
+            out = kwargs["out"] = out[0] if type(out) is tuple and len(out) == 1 else out
+            if not isinstance(out, Tensor):
+                raise Unsupported(
+                    f"{self._name} cannot store a tensor's values in an ndarray; "
+                    "write `a = a + t` for `a += t`, or start from tw.asarray(a)"
+                )
+        trace = context.trace
+        result = self.run(args, kwargs) if trace is None else self._record(trace, args, kwargs)
+        if self._dense and out is None:
+            result._dense = True
+        return result if out is None else out
+
+    def _record(self, trace: Trace, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        start, out = len(trace.sites), kwargs.get("out")
+        kwargs = {key: value for key, value in kwargs.items() if key != "out"}
+        try:
+            returned = self._function(*args, **kwargs)
+        except TypeError as error:
+            if error.__traceback__ and error.__traceback__.tb_next:
+                raise
+            raise self._bad_call(args, kwargs) or error from None
+        if out is not None:
+            return TABLE["store"](out, returned)
+
+        is_view = self._view(*args, **kwargs) if callable(self._view) else self._view
+        parent = args[0] if is_view and isinstance(args[0], Tensor) else None
+        dense = all(map(_is_dense, args))
+
+        def own(result: Any) -> Any:
+            if not isinstance(result, Tensor):
+                return result
+            name, is_dense = trace.name(result), (dense and result._dense) or result.ndim < 2
+            if trace.made_at.get(name, -1) < start:  # a tape must tell it from its operand
+                result = trace.add_named("identity", [name], {})[0]
+            result = Tensor._of(result._value, is_dense)
+            if parent is not None and result.ndim:
+                steps = _steps(trace, name, trace.name(parent), start)
+                views.attach(result, parent if parent._is_variable else trace.local(parent), steps)
+            return result
+
+        return own(returned) if isinstance(returned, Tensor) else tree.map(own, returned)
+
+    def _bad_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Exception | None:
+        try:
+            inspect.signature(self._function).bind(*args, **kwargs)
+        except TypeError as error:
+            kind = InvalidType if "missing" in str(error) else Unsupported
+            return kind(f"{self._name} of Tapewire tensors: {error}")
+        return None
+
+    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any], device: str | None = None) -> Any:
+        """Outside a trace: look the def up by the arguments' types, or trace it, and call it."""
+        leaves, structure = tree.flatten((args, kwargs))
+        takes_numbers = self._numbers and list not in map(type, args)
+        keys: list[Hashable] = []
+        numbers, variables = [], []
+        for i, leaf in enumerate(leaves):
+            kind: Any = type(leaf)
+            if isinstance(leaf, Tensor) and leaf._is_variable:
+                variables.append(identity(leaf))
+                keys.append((leaf._type, variables.index(variables[-1])))
+            elif isinstance(leaf, Tensor):
+                keys.append(leaf._type)
+            elif isinstance(leaf, np.ndarray | np.floating) or (
+                takes_numbers and isinstance(leaf, np.integer)
+            ):
+                leaves[i] = host_array(leaf)
+                keys.append(type_of(leaves[i]))
+            elif takes_numbers and (kind is float or kind is int):
+                numbers.append(leaf)
+                keys.append(kind)
+            else:
+                keys.append(static_key(leaf))
+
+        if None not in keys:
+            programs = _programs.fetch((self, structure, *keys), list)
+            for program in programs:
+                if (slots := program.admits(numbers)) is not None:
+                    return program.run(leaves, slots, device)
+            try:
+                program = self._stage(leaves, structure, takes_numbers)
+            except NeedsValue:
+                pass
+            else:
+                programs[:] = [program, *programs[:7]]
+                return program.run(leaves, program.host.values, device)
+        # The lowering needs values, such as a mask's. Captures can be read, at the cost of a wait.
+        trace = Trace(sited=False)
+        return stage(trace, self._name, lambda: self._record(trace, args, kwargs)).run(
+            (), (), device
+        )
+
+    def _stage(self, leaves: list[Any], structure: tree.Structure, takes_numbers: bool) -> Program:
+        trace = Trace(sited=False)
+
+        def stand_in(i: int, leaf: Any) -> Any:
+            source = Source("argument", i, f"x{i}")
+            if isinstance(leaf, Tensor) and leaf._is_variable:
+                if identity(leaf) not in trace.shadows:
+                    trace.shadow(source, leaf._type, leaf)
+                return leaf
+            if isinstance(leaf, Tensor | np.ndarray):
+                return trace.shadow(
+                    source, leaf._type if isinstance(leaf, Tensor) else type_of(leaf)
+                )
+            if takes_numbers and type(leaf) in (float, int):
+                return trace.host.argument(trace, leaf, source.label)
+            return leaf
+
+        def run() -> Any:
+            args, kwargs = tree.unflatten(
+                structure, [stand_in(*pair) for pair in enumerate(leaves)]
+            )
+            return self._record(trace, args, kwargs)
+
+        return stage(trace, self._name, run)
+
+
+def _is_dense(x: Any) -> bool:
+    if isinstance(x, Tensor):
+        return x._dense
+    if isinstance(x, np.ndarray):
+        return x.ndim < 2 or x.flags.c_contiguous
+    return type(x) not in (list, tuple) or all(map(_is_dense, x))
+
+
+def _steps(trace: Trace, name: str, parent: str, start: int) -> tuple[views.Step, ...] | None:
+    """The view ops that lead from `parent` to `name`, or None if anything else is among them."""
+    steps = []
+    while name != parent:
+        if (at := trace.made_at.get(name, -1)) < start or trace.builder.nodes[at].op not in VIEWS:
+            return None
+        node = trace.builder.nodes[at]
+        name = node.inputs[0]
+        if node.attrs:
+            steps.append(
+                views.Step(node.op, tuple(node.attrs.items()), trace.builder.types[name].shape)
+            )
+    return tuple(reversed(steps))

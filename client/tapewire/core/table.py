@@ -1,0 +1,37 @@
+"""The dispatch table, from NumPy's functions to their lowerings. `tapewire.ops` fills it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tapewire.errors import Unsupported
+
+TABLE: dict[object, Callable[..., Any]] = {}
+"""Keys are NumPy's functions, (ufunc, method) pairs, and names for what NumPy has no function."""
+
+
+def _refuse(name: str) -> Unsupported:
+    return Unsupported(
+        f"{name} is not supported on Tapewire tensors; write it with functions that are, "
+        "or call it outside a trace on `.numpy()`"
+    )
+
+
+def array_ufunc(self: object, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
+    found = TABLE.get(ufunc if method == "__call__" else (ufunc, method))
+    if found is None:
+        module = "numpy." if getattr(np, ufunc.__name__, None) is ufunc else "the ufunc "
+        raise _refuse(module + ufunc.__name__ + ("" if method == "__call__" else f".{method}"))
+    return found(*args, **kwargs)
+
+
+def array_function(
+    self: object, function: Callable[..., Any], types: object, args: Any, kwargs: Any
+) -> Any:
+    found = TABLE.get(function)
+    if found is None:
+        raise _refuse(f"{function.__module__}.{function.__name__}")
+    return found(*args, **kwargs)

@@ -1,0 +1,197 @@
+"""The tensor that users hold."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Iterator
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, Any
+
+from tapewire.core.context import context, refuse_in_trace
+from tapewire.core.methods import ArrayMethods
+from tapewire.core.sizes import size_of
+from tapewire.core.table import TABLE
+from tapewire.core.values import Remote, Traced, Value
+from tapewire.errors import InvalidType, InvalidValue, NeedsValue, TraceError
+from tapewire.ir import dims
+from tapewire.ir.dtypes import DType, HostArray
+from tapewire.ir.types import TensorType
+from tapewire.remote import transfers
+
+if TYPE_CHECKING:
+    from tapewire.core.views import Stale, View
+
+
+class Tensor(ArrayMethods):
+    """An array on a server, or in a trace. `tw.asarray` and traced functions make them.
+
+    Operators, methods and `np.*` functions work on it, and return at once. Only asking for its
+    values waits.
+    """
+
+    # Values never change. Changing a tensor in place gives it another one.
+    __slots__ = ("__weakref__", "_dense", "_type", "_value", "_view")
+    _type: TensorType
+    _value: Value | Stale
+    _view: View | None
+    _dense: bool  # whether the strides of NumPy's array would surely be in row-major order
+    _is_variable = False
+
+    def __init__(self, *args: object, **kwargs: object) -> None:
+        raise InvalidType("make a tensor with tw.asarray(data)")
+
+    @staticmethod
+    def _of(value: Value, dense: bool = True) -> Tensor:
+        self = object.__new__(Tensor)
+        self._type, self._value, self._view, self._dense = value.type, value, None, dense
+        return self
+
+    def _own(self) -> Value:
+        """The value as of the last write to this tensor or to one that shares its memory."""
+        if self._view is not None:
+            self._view.refresh(self)
+        value = self._value
+        if type(value) is Remote or type(value) is Traced:
+            return value
+        raise TraceError(str(value))
+
+    def _remote(self) -> Remote:
+        """The value, for work outside a trace."""
+        value = self._own()
+        if isinstance(value, Remote):
+            return value
+        if context.trace is not None and context.trace.sees(value.trace):
+            raise NeedsValue(
+                f"Python needs the value of a traced {self._type}, which is known only when the "
+                "function runs. Choose between values with np.where, wrap an ndarray in tw.asarray "
+                "before you index it with a tensor, or return the value and use it outside"
+            )
+        raise value.trace.leaked(value)
+
+    def _settled(self) -> Remote:
+        """The value as of now, for reading on the host."""
+        return self._remote() if context.trace is None else context.trace.pin(self)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """In a trace, a named dim is an object that takes part in arithmetic as an int does."""
+        if type(self._value) is Remote:
+            return self._type.sizes
+        return tuple(map(size_of, self._type.shape))
+
+    @property
+    def dtype(self) -> DType:
+        return self._type.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self._type.shape)
+
+    @property
+    def size(self) -> int:
+        size: int = size_of(dims.product(self._type.shape))
+        return size
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.itemsize
+
+    @property
+    def device(self) -> str | None:
+        """Such as `"gpu:0"`. None in a trace, which may run on any."""
+        return self._value.device if isinstance(self._value, Remote) else None
+
+    def to(self, device: str) -> Tensor:
+        """A copy on another device. Gradients flow through it."""
+        refuse_in_trace("move a tensor", "move it before or after the call")
+        result: Tensor = TABLE["to"](self, device)
+        return result
+
+    def numpy(self) -> HostArray:
+        """Wait for the values, and return a writable copy."""
+        return self._read(self._settled())
+
+    def _read(self, value: Remote) -> HostArray:
+        (array,) = transfers.read([value], [self._type])
+        if self._is_variable:  # its value is not what the user thinks if an update failed
+            value.channel.raise_unraised()
+        return array
+
+    def future(self) -> Future[HostArray]:
+        """Start to download the values, without waiting."""
+        return transfers.ReadFuture(self._settled(), self._type)
+
+    def chunks(self, rows: int) -> Iterator[HostArray]:
+        """Download the values `rows` at a time along the first axis."""
+        value, count, step = self._settled(), len(self), operator.index(rows)
+        if step < 1:
+            raise InvalidValue(f"a chunk has at least one row, not {rows}")
+        starts = range(0, count, step)
+        return (transfers.read_rows(value, value.type, i, min(i + step, count)) for i in starts)
+
+    def item(self, *index: Any) -> Any:
+        """One element as a Python number."""
+        if index:
+            at = index[0] if len(index) == 1 else index
+            return (self[at] if isinstance(at, tuple) else self.reshape(-1)[at]).item()
+        value = self._settled()
+        if math.prod(value.type.sizes) != 1:
+            raise InvalidValue(
+                f"only an array of size 1 is one Python value, and this is {self._type}"
+            )
+        return self._read(value).item()
+
+    def tolist(self) -> Any:
+        return self.numpy().tolist()
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> HostArray:
+        if copy is False:
+            raise InvalidValue("a tensor is on a server, so an ndarray of it is always a copy")
+        return self.numpy() if dtype is None else self.numpy().astype(dtype, copy=False)
+
+    def __bool__(self) -> bool:
+        return bool(self.item())
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __complex__(self) -> complex:
+        return complex(self.item())
+
+    def __round__(self, digits: int | None = None) -> Any:
+        return round(self.item()) if digits is None else self.round(digits)
+
+    def __index__(self) -> int:
+        if self.ndim or self.dtype.kind not in "iu":
+            raise InvalidType(f"only an integer scalar can be an index or a size, not {self._type}")
+        return int(self)
+
+    def __len__(self) -> int:
+        if not self.ndim:
+            raise InvalidType("len() of a 0-d array")
+        if not isinstance(count := self._type.shape[0], int):
+            raise NeedsValue(f"len() must give an int, but this dim is {count}; use x.shape[0]")
+        return count
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return (self[i] for i in range(len(self)))
+
+    def __repr__(self) -> str:
+        return f"<Tensor {self._type} {f'on {self.device}' if self.device else 'traced'}>"
+
+    def __str__(self) -> str:
+        return repr(self) if context.trace or not self.device else str(self.numpy())
+
+    def __format__(self, spec: str) -> str:
+        return format(self.numpy(), spec) if spec else str(self)
+
+    def __reduce__(self) -> Any:
+        raise InvalidType("a tensor lives in its session and cannot be pickled; pickle .numpy()")

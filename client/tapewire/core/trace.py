@@ -1,0 +1,181 @@
+"""A trace: the graph that is being recorded, and where each of its inputs will come from."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from tapewire.core.numbers import HostProgram
+from tapewire.core.tensor import Tensor
+from tapewire.core.values import Remote, Traced, host_array, type_of
+from tapewire.core.views import is_contiguous
+from tapewire.errors import NeedsValue, TraceError
+from tapewire.ir.builder import Builder
+from tapewire.ir.dtypes import DType, HostArray
+from tapewire.ir.literal import Constant
+from tapewire.ir.types import TensorType
+from tapewire.remote import sites
+from tapewire.remote.session import Session
+from tapewire.remote.sites import Site
+
+_MAX_LITERAL = 1024  # bytes; a larger constant is an input
+
+
+class Source(NamedTuple):
+    """How a call supplies an input."""
+
+    kind: Literal["argument", "capture", "constant", "number", "feed"]
+    what: Any  # a leaf's position; a tensor; an array; (slot, dtype); nothing
+    label: str
+
+
+class Shadow(NamedTuple):
+    """Something from outside, as the trace sees it. It has been changed if the names differ."""
+
+    tensor: Tensor
+    input: str
+    is_variable: bool
+
+
+class FeedUse(NamedTuple):
+    session: Session
+    feed: str
+    timeout_ms: float | None
+    names: Sequence[str]
+
+
+class Trace:
+    def __init__(self, sited: bool = True) -> None:
+        """Without `sited`, nodes get no source lines, and the line of each call stands in."""
+        self.builder = Builder()
+        self.host = HostProgram()
+        self.sites: list[Site | None] = []
+        self.made_at: dict[str, int] = {}
+        self.sources: dict[str, Source] = {}
+        self.shadows: dict[int, Shadow] = {}  # by `identity`
+        self.trainable: set[str] = set()  # the values that trainable variables have had
+        self.takes: list[FeedUse] = []
+        self.puts: list[FeedUse] = []
+        self.pins: list[tuple[Tensor, Remote]] = []  # outside tensors whose values Python has read
+        self.writes = self.regroups = False  # with both, the arguments' layout matters
+        self._sited = sited
+        self._numbers: dict[tuple[int, DType], str] = {}
+        self._constants: dict[int, str] = {}
+
+    def sees(self, other: Trace) -> bool:
+        return other is self
+
+    def leaked(self, value: Traced) -> TraceError:
+        return TraceError(
+            f"a traced {value.type} is used outside its trace; return it from the function instead"
+            + (f"\n  it was made at {value.site}" if value.site else "")
+        )
+
+    def _tensor(self, name: str, site: Site | None = None) -> Tensor:
+        return Tensor._of(Traced(self, name, self.builder.types[name], site))
+
+    def input(self, source: Source, type_: TensorType) -> Tensor:
+        name = self.builder.input(self.builder.fresh(), type_)
+        self.sources[name] = source
+        return self._tensor(name, sites.here() if self._sited else None)
+
+    def shadow(self, source: Source, type_: TensorType, outer: Tensor | None = None) -> Tensor:
+        """An input that the function may change. `outer` is a captured tensor, or a variable."""
+        tensor = self.input(source, type_)
+        name, is_variable = self.name(tensor), outer is not None and outer._is_variable
+        self.shadows[identity(tensor if outer is None else outer)] = Shadow(
+            tensor, name, is_variable
+        )
+        if outer is not None and is_variable and outer._remote().trainable:
+            self.trainable.add(name)
+        return tensor
+
+    def local(self, tensor: Tensor) -> Tensor:
+        """The tensor itself if it is this trace's, else its shadow."""
+        value = tensor._value
+        if type(value) is Traced and value.trace is self:
+            return tensor
+        if (known := self.shadows.get(identity(tensor))) is not None:
+            return known.tensor
+        if isinstance(value := tensor._own(), Traced) and not self.sees(value.trace):
+            raise self.leaked(value)
+        label = (tensor.name or "variable") if tensor._is_variable else "capture"
+        shadow = self.shadow(Source("capture", tensor, label), tensor._type, tensor)
+        shadow._dense = is_contiguous(tensor)
+        return shadow
+
+    def name(self, tensor: Tensor) -> str:
+        return self.local(tensor)._own().name
+
+    def add(self, op: str, inputs: Sequence[Tensor], attrs: Mapping[str, Any]) -> list[Tensor]:
+        return self.add_named(op, [self.name(x) for x in inputs], attrs)
+
+    def add_named(self, op: str, inputs: Sequence[str], attrs: Mapping[str, Any]) -> list[Tensor]:
+        outputs = self.builder.add(op, inputs, attrs)
+        site = sites.here() if self._sited else None
+        for name in outputs:
+            self.made_at[name] = len(self.sites)
+        self.sites.append(site)
+        return [self._tensor(name, site) for name in outputs]
+
+    def assign(self, variable: Tensor, new: Tensor) -> None:
+        shadow = self.local(variable)
+        trainable = self.name(shadow) in self.trainable
+        shadow._value = self.add("reassign", [shadow, new], {})[0]._value
+        if trainable:
+            self.trainable.add(self.name(shadow))
+
+    def constant(self, data: Any, dtype: DType | None = None) -> Tensor:
+        array = host_array(data, dtype)
+        if array.size > 1 and _is_uniform(array):
+            scalar = self.constant(array[(0,) * array.ndim])
+            tensor = self.add("broadcast", [scalar], {"shape": array.shape})[0]
+        elif array.nbytes <= _MAX_LITERAL:
+            tensor = self.add("constant", (), {"value": Constant.of(array)})[0]
+        elif (name := self._constants.get(id(data))) and same_bits(self.sources[name].what, array):
+            tensor = self._tensor(name)
+        else:
+            tensor = self.input(Source("constant", array.copy(), "constant"), type_of(array))
+            self._constants[id(data)] = self.name(tensor)
+        tensor._dense = array.ndim < 2 or array.flags.c_contiguous
+        return tensor
+
+    def number(self, slot: int, dtype: DType) -> Tensor:
+        if (slot, dtype) not in self._numbers:
+            host_array(self.host.values[slot], dtype)  # if it does not fit, this is the line
+            source = Source("number", (slot, dtype), self.host.labels[slot])
+            self._numbers[slot, dtype] = self.name(self.input(source, TensorType(dtype, ())))
+        return self._tensor(self._numbers[slot, dtype])
+
+    def pin(self, tensor: Tensor) -> Remote:
+        """A tensor from outside, whose values the trace is about to depend on."""
+        shadow = self.shadows.get(identity(tensor))
+        if tensor._is_variable or (shadow and self.name(shadow.tensor) != shadow.input):
+            raise NeedsValue(
+                "Python cannot read a variable, or a tensor that has been changed, inside a traced "
+                "function; compute with it, or return it and read it outside"
+            )
+        value = tensor._remote()
+        self.pins.append((tensor, value))
+        return value
+
+
+def identity(tensor: Tensor) -> int:
+    """Two objects may stand for one named variable."""
+    return id(tensor._value if tensor._is_variable else tensor)
+
+
+def _bits(array: HostArray) -> HostArray:
+    return array.view(f"u{array.itemsize}")
+
+
+def _is_uniform(array: HostArray) -> bool:
+    bits = _bits(array)
+    first = bits[(0,) * array.ndim]
+    return bool(bits[(-1,) * array.ndim] == first and (bits == first).all())
+
+
+def same_bits(a: HostArray, b: HostArray) -> bool:
+    return a.dtype == b.dtype and np.array_equal(_bits(a), _bits(b))

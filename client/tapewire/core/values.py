@@ -1,0 +1,66 @@
+"""What a tensor holds at one moment: a handle on a server, or a name in a trace."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from tapewire.errors import InvalidType, InvalidValue, OutOfRange
+from tapewire.ir import dtypes
+from tapewire.ir.dtypes import DType, HostArray
+from tapewire.ir.types import MAX_RANK, TensorType, check_shape
+from tapewire.remote.session import Session
+from tapewire.remote.sites import Site
+from tapewire.remote.transfers import Handle
+
+if TYPE_CHECKING:
+    from tapewire.core.recording import Link
+    from tapewire.core.trace import Trace
+
+
+class Remote(Handle):
+    """A tensor or a variable on a server. Only a variable's `trainable` is not None."""
+
+    __slots__ = ("device", "links", "session", "trainable", "type")
+
+    def __init__(
+        self, session: Session, type_: TensorType, device: str, name: str | None = None
+    ) -> None:
+        super().__init__(session._channel, name)
+        self.session, self.type, self.device = session, type_, device
+        self.trainable: bool | None = None
+        self.links: dict[str, Link] | None = None  # by the tapes that recorded its call
+
+
+class Traced(NamedTuple):
+    trace: Trace
+    name: str
+    type: TensorType
+    site: Site | None
+
+
+Value = Remote | Traced
+
+
+def host_array(data: Any, dtype: DType | None = None) -> HostArray:
+    """Host data as an array of a supported dtype. It may share memory with `data`."""
+    plain = type(data) is np.ndarray and data.dtype in dtypes.NAME and data.ndim <= MAX_RANK
+    if plain and (dtype is None or dtype == data.dtype):
+        return data  # type: ignore[no-any-return]
+    if isinstance(data, np.ndarray) and type(data).__name__ in ("MaskedArray", "matrix"):
+        raise InvalidType(f"a {type(data).__name__} has rules of its own; pass a plain ndarray")
+    try:
+        with np.errstate(over="ignore"):
+            array = np.asarray(data, dtype)
+    except OverflowError as error:
+        raise OutOfRange(str(error)) from None
+    except (TypeError, ValueError) as error:
+        kind = InvalidType if isinstance(error, TypeError) else InvalidValue
+        raise kind(f"cannot make an array of this {type(data).__name__}: {error}") from None
+    check_shape(array.shape)
+    return array.astype(dtypes.of(array.dtype), copy=False)
+
+
+def type_of(array: HostArray) -> TensorType:
+    return TensorType(array.dtype, array.shape)

@@ -1,0 +1,69 @@
+"""Filling a feed from a thread, with many items on their way at once."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from typing import Any
+
+from tapewire.errors import Error
+from tapewire.remote.channel import Channel, Pending
+from tapewire.wire import commands as c
+
+# How far a fill runs ahead of the feed's capacity. A larger item still goes, alone.
+_MAX_ITEMS, _MAX_BYTES = 64, 32 * 1024 * 1024
+_numbers = itertools.count()
+
+Send = Callable[[Any, int], tuple[Pending, int]]
+"""Sends an item as part of a fill. Returns the reply to come, and the item's size."""
+
+
+def start(
+    channel: Channel, feed: str, items: Iterator[Any], closes: bool, send: Send
+) -> Future[int]:
+    number, future = next(_numbers), Future[int]()
+    future.set_running_or_notify_cancel()
+    began = Pending()
+    channel.send(c.BeginFill(feed, number, closes), began)
+
+    def run() -> None:
+        try:
+            channel.result(began)
+            count = _pump(channel, items, lambda item: send(item, number))
+            channel.ask(c.EndFill(number, None))
+        except BaseException as error:
+            with contextlib.suppress(Error):
+                failure = f"{type(error).__name__}: {error}"[:2000]
+                channel.ask(c.EndFill(number, failure.encode(errors="replace").decode()))
+            future.set_exception(error)
+        else:
+            future.set_result(count)
+
+    threading.Thread(target=run, name="tapewire-fill", daemon=True).start()
+    return future
+
+
+def _pump(
+    channel: Channel, items: Iterator[Any], send: Callable[[Any], tuple[Pending, int]]
+) -> int:
+    flying: deque[tuple[Pending, int]] = deque()
+    count = total = 0
+    try:
+        for item in items:
+            flying.append(send(item))
+            count, total = count + 1, total + flying[-1][1]
+            while flying and (flying[0][0].done or len(flying) >= _MAX_ITEMS or total > _MAX_BYTES):
+                pending, size = flying.popleft()
+                channel.result(pending)
+                total -= size
+    except BaseException:
+        for pending, _ in flying:  # what came before a failure still goes in
+            pending.wait()
+        raise
+    for pending, _ in flying:
+        channel.result(pending)
+    return count

@@ -1,0 +1,203 @@
+"""The feed that users hold."""
+
+from __future__ import annotations
+
+import json
+import operator
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future
+from typing import Any, Literal, Self
+
+from tapewire import tree
+from tapewire.core.context import context, refuse_in_trace
+from tapewire.core.reading import milliseconds
+from tapewire.core.specs import TensorSpec, flatten_specs
+from tapewire.core.tensor import Tensor
+from tapewire.core.trace import FeedUse
+from tapewire.core.values import Remote
+from tapewire.errors import Conflict, FeedClosed, InvalidValue, TraceError, quote
+from tapewire.feed import filling, items, traced
+from tapewire.feed.items import Schema
+from tapewire.ir import dtypes, types
+from tapewire.ir.graph import check_name
+from tapewire.remote import session as sessions
+from tapewire.remote import transfers
+from tapewire.remote.channel import Pending
+from tapewire.wire import commands as c
+from tapewire.wire.frames import inline_bytes
+
+_OUTSIDE = "only enqueue and dequeue can be traced"
+
+
+class Feed:
+    """A named, bounded FIFO queue on the server. Each item, a tree, goes to exactly one consumer.
+
+    This opens the feed of that name, or creates one where there is none or only a closed, drained
+    one. `spec` is a tree of `TensorSpec`. `capacity` is 32 items by default. The feed closes when
+    `producers` fills have finished.
+    """
+
+    def __init__(
+        self, name: str, spec: Any = None, capacity: int | None = None, *, producers: int = 1
+    ) -> None:
+        specs, structure = ([], None) if spec is None else flatten_specs(spec, "a feed's spec")
+        described = [{"dtype": dtypes.NAME[x.dtype], "shape": x.shape} for x in specs]
+        count = _positive(producers, "producers")
+        command = c.OpenFeed(
+            name=check_name(name, "a feed's name"),
+            create=True,
+            spec=None if spec is None else json.dumps(described),
+            structure=None if spec is None else items.to_text(structure),
+            capacity=None if capacity is None else _positive(capacity, "capacity"),
+            producers=None if count == 1 else count,  # a consumer need not know how many there are
+        )
+        self._open(command, specs, structure)
+
+    @classmethod
+    def open(cls, name: str) -> Self:
+        """The feed of this name, which must exist."""
+        self = object.__new__(cls)
+        self._open(c.OpenFeed(check_name(name, "a feed's name"), False, None, None, None, None))
+        return self
+
+    def _open(
+        self, command: c.OpenFeed, specs: Sequence[TensorSpec] = (), own: tree.Structure = None
+    ) -> None:
+        refuse_in_trace("open a feed", "open it outside, and use it here")
+        self._name, self._session = command.name, sessions.default()
+        reply = self._session._channel.ask(command)
+        self._capacity: int = reply["capacity"]
+        self._schema: Schema | None = None
+        if reply["spec"] is None:
+            return
+        declared = tuple(types.parse(x["dtype"], x["shape"]) for x in reply["spec"])
+        structure = items.from_text(reply["structure"], len(declared))
+        paths = tree.paths(own if specs else structure, self._name)
+        if reply["structure"] and paths != (theirs := tree.paths(structure, self._name)):
+            raise Conflict(f"the feed's items hold {theirs}, in that order, and not {paths}")
+        labels = [x.name for x in specs if x.name is not None] or paths
+        self._schema = Schema(own if specs else structure, declared, tuple(labels))
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    @property
+    def capacity(self) -> int:
+        return self._capacity
+
+    def enqueue(self, item: Any, timeout: float | None = None) -> None:
+        """Add an item, and return when it is in the feed. In a trace, each call adds one."""
+        if context.trace is not None:
+            traced.enqueue(context.trace, *self._traced(timeout), item)
+            return
+        device = self._session._device(context.device)
+        self._session._channel.result(self._send(item, device, milliseconds(timeout))[0])
+
+    def _send(
+        self, item: Any, device: str, timeout_ms: float | None, fill: int | None = None
+    ) -> tuple[Pending, int]:
+        channel, pending = self._session._channel, Pending()
+        values, structure = items.encode(item, self._schema, self._session)
+        operands, _held = transfers.operands(channel, values, device, for_feed=True)
+        command = c.Enqueue(self._name, operands, structure, device, timeout_ms, fill)
+        channel.send(command, pending, size=inline_bytes(operands))
+        return pending, sum((x.type if isinstance(x, Remote) else x).nbytes for x in values)
+
+    def fill(self, iterable: Iterable[Any], close: bool = True) -> Future[int]:
+        """Enqueue every item from a thread. The future gives their number.
+
+        With `close`, this counts as one of the feed's producers. An exception in the iterable
+        reaches the future and, after the last item, the consumers. The thread does not keep the
+        process alive, so a script that only produces must wait for the future.
+        """
+        refuse_in_trace("fill a feed", _OUTSIDE)
+        device = self._session._device(context.device)
+
+        def send(item: Any, fill: int) -> tuple[Pending, int]:
+            return self._send(item, device, None, fill)
+
+        return filling.start(self._session._channel, self._name, iter(iterable), bool(close), send)
+
+    def dequeue(self, timeout: float | None = None) -> Any:
+        """Take the oldest item, as a tree of tensors. In a trace, each call takes one."""
+        if context.trace is not None:
+            return traced.dequeue(context.trace, *self._traced(timeout))
+        return self._take(c.Dequeue(self._name, None, False, milliseconds(timeout)))
+
+    def dequeue_many(
+        self, n: int, timeout: float | None = None, allow_partial: bool = False
+    ) -> Any:
+        """Take `n` items, stacked. With `allow_partial`, a closed feed gives what it has left."""
+        refuse_in_trace("use dequeue_many", "call it outside, or stack what dequeue gives")
+        count = _positive(n, "n")
+        return self._take(c.Dequeue(self._name, count, bool(allow_partial), milliseconds(timeout)))
+
+    def _take(self, command: c.Dequeue) -> Any:
+        session = self._session
+        reply = session._channel.ask(command)
+        tensors = [
+            Tensor._of(
+                Remote(session, types.parse(x["dtype"], x["shape"]), x["device"], x["handle"])
+            )
+            for x in reply["tensors"]
+        ]
+        if self._schema is not None and len(self._schema.types) == len(tensors):
+            return tree.unflatten(self._schema.structure, tensors)
+        return tree.unflatten(items.from_text(reply["structure"], len(tensors)), tensors)
+
+    def _traced(self, timeout: float | None) -> tuple[Schema, FeedUse]:
+        if self._schema is None:
+            raise TraceError(
+                f"a trace must know the types of the items of {quote(self._name)}; "
+                "create the feed with a spec"
+            )
+        return self._schema, FeedUse(self._session, self._name, milliseconds(timeout), ())
+
+    def __iter__(self) -> Iterator[Any]:
+        """Dequeue until the feed is closed and drained."""
+        refuse_in_trace("iterate over a feed", "dequeue one item, and loop outside")
+        while True:
+            try:
+                item = self.dequeue()
+            except FeedClosed:
+                return
+            yield item
+
+    def size(self) -> int:
+        """How many items it holds now."""
+        return self._control("size")
+
+    def close(self) -> None:
+        """Refuse producers, waiting ones too. Consumers still get what is left."""
+        self._control("close")
+
+    def delete(self) -> None:
+        """Drop the feed and its items."""
+        self._control("delete")
+
+    def _control(self, action: Literal["size", "close", "delete"]) -> int:
+        refuse_in_trace(f"call a feed's {action}()", _OUTSIDE)
+        size: int = self._session._channel.ask(c.FeedControl(self._name, action))
+        return size
+
+    def _key(self) -> tuple[object, ...]:
+        return self._session, self._name, self._schema
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Feed) and self._key() == other._key()
+
+    def __hash__(self) -> int:
+        return hash(self._key())
+
+    def __repr__(self) -> str:
+        return f"<Feed {self._name!r}>"
+
+
+def _positive(number: Any, label: str) -> int:
+    try:
+        if 1 <= (count := operator.index(number)) < 2**31:
+            return count
+    except TypeError:
+        pass
+    raise InvalidValue(f"{label} must be an int from 1 to 2**31 - 1, not {quote(number)}")

@@ -1,0 +1,37 @@
+"""Feeds inside a trace: a dequeued item is an input of the def, and an enqueued one an output."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tapewire import tree
+from tapewire.core.trace import FeedUse, Source, Trace
+from tapewire.errors import TraceError, quote
+from tapewire.feed.items import Schema
+from tapewire.ir import dims
+from tapewire.ir.types import TensorType
+from tapewire.ops.declared import as_declared
+
+
+def dequeue(trace: Trace, schema: Schema, use: FeedUse) -> Any:
+    if any(put.feed == use.feed for put in trace.puts):
+        raise TraceError(
+            f"a call takes its items before it adds any, so it cannot dequeue from "
+            f"{quote(use.feed)} after enqueueing there; split the function in two"
+        )
+
+    def own(dim: dims.Dim) -> dims.Dim:  # a name holds within one item only
+        name = dims.name_of(dim)
+        return dim if name is None else dims.named(f"_item{len(trace.takes)}_{name}"[:64])
+
+    tensors = [
+        trace.input(Source("feed", None, label), TensorType(dtype, tuple(map(own, shape))))
+        for (dtype, shape), label in zip(schema.types, schema.labels, strict=True)
+    ]
+    trace.takes.append(use._replace(names=[*map(trace.name, tensors)]))
+    return tree.unflatten(schema.structure, tensors)
+
+
+def enqueue(trace: Trace, schema: Schema, use: FeedUse, item: Any) -> None:
+    names = [trace.name(as_declared(*part)) for part in schema.parts(item)]
+    trace.puts.append(use._replace(names=names))

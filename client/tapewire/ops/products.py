@@ -1,0 +1,97 @@
+"""Matrix products. Each becomes one `matmul`, so BLAS does the work."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tapewire.core.dispatch import bind, lowers
+from tapewire.core.tensor import Tensor
+from tapewire.errors import InvalidValue
+from tapewire.ir import dims, dtypes
+from tapewire.ir.dtypes import BOOL, INT64
+from tapewire.ops.basics import (
+    agree,
+    as_int,
+    axes_of,
+    broadcast,
+    broadcast_shapes,
+    cast,
+    conform,
+    reshape,
+    shape,
+    tensor,
+    transpose,
+)
+
+
+def _product(a: Tensor, b: Tensor, dtype: Any = None) -> Tensor:
+    result = dtypes.of(np.result_type(a.dtype, b.dtype) if dtype is None else dtype)
+    working = INT64 if result == BOOL else result
+    return cast(bind("matmul", cast(a, working), cast(b, working)), result)
+
+
+def _contract(
+    a: Tensor, b: Tensor, left: Sequence[int], right: Sequence[int], dtype: Any = None
+) -> Tensor:
+    """Sum over these pairs of axes. The result has the rest of `a`'s axes, then of `b`'s."""
+    for i, j in zip(left, right, strict=True):
+        if (size := agree(shape(a)[i], shape(b)[j])) is None:
+            raise InvalidValue(
+                f"shapes {shape(a)} and {shape(b)} are not aligned for a matmul: "
+                f"{shape(a)[i]} (axis {i}) differs from {shape(b)[j]} (axis {j})"
+            )
+        a, b = conform(a, i, size), conform(b, j, size)
+    rows, columns = (
+        [i for i in range(a.ndim) if i not in left],
+        [j for j in range(b.ndim) if j not in right],
+    )
+    m, n = [shape(a)[i] for i in rows], [shape(b)[j] for j in columns]
+    inner = dims.product(shape(a)[i] for i in left)
+    a = reshape(transpose(a, [*rows, *left]), (dims.product(m), inner))
+    b = reshape(transpose(b, [*right, *columns]), (inner, dims.product(n)))
+    return reshape(_product(a, b, dtype), (*m, *n))
+
+
+@lowers(np.matmul, np.linalg.matmul, dense=True)
+def _matmul(x1: Any, x2: Any, *, dtype: Any = None) -> Tensor:
+    a, b = tensor(x1), tensor(x2)
+    if not a.ndim or not b.ndim:
+        raise InvalidValue(f"matmul needs arrays, and not scalars: got {shape(a)} and {shape(b)}")
+    if a.ndim == 1 or b.ndim <= 2:  # a stack of rows times one matrix is one GEMM
+        return _contract(a, b, [a.ndim - 1], [max(b.ndim - 2, 0)], dtype)
+    if (inner := agree(shape(a)[-1], shape(b)[-2])) is None:
+        raise InvalidValue(f"shapes {shape(a)} and {shape(b)} are not aligned for a matmul")
+    batch = broadcast_shapes([shape(a)[:-2], shape(b)[:-2]])
+    a = broadcast(a, (*batch, shape(a)[-2], inner))
+    return _product(a, broadcast(b, (*batch, inner, shape(b)[-1])), dtype)
+
+
+@lowers(np.dot)
+def _dot(a: Any, b: Any) -> Any:
+    a, b = tensor(a), tensor(b)
+    return _contract(a, b, [a.ndim - 1], [max(b.ndim - 2, 0)]) if a.ndim and b.ndim else a * b
+
+
+@lowers(np.inner)
+def _inner(a: Any, b: Any) -> Any:
+    a, b = tensor(a), tensor(b)
+    return _contract(a, b, [a.ndim - 1], [b.ndim - 1]) if a.ndim and b.ndim else a * b
+
+
+@lowers(np.outer)
+def _outer(a: Any, b: Any) -> Any:
+    return tensor(a).reshape(-1)[:, None] * tensor(b).reshape(-1)
+
+
+@lowers(np.tensordot)
+def _tensordot(a: Any, b: Any, axes: Any = 2) -> Tensor:
+    a, b = tensor(a), tensor(b)
+    if not isinstance(axes, list | tuple):
+        axes = range(-as_int(axes), 0), range(as_int(axes))
+    left, right = axes_of(axes[0], a.ndim), axes_of(axes[1], b.ndim)
+    if len(left) != len(right):
+        raise InvalidValue("tensordot needs as many axes of each array")
+    return _contract(a, b, left, right)

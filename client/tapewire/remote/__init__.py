@@ -1,0 +1,1 @@
+"""Sessions and their streams. This layer knows handles, and not tensors."""

@@ -1,0 +1,60 @@
+"""The embedded server: one child process on loopback, shared by this process's sessions."""
+
+from __future__ import annotations
+
+import os
+import secrets
+import subprocess
+import sys
+import threading
+
+from tapewire.errors import Unavailable
+
+
+class Embedded:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._process: subprocess.Popen[bytes] | None = None
+        self._address = ("", "")
+        self._inherited: list[subprocess.Popen[bytes]] = []
+
+    def address(self) -> tuple[str, str]:
+        """Its URL and token. It is started if it is not running."""
+        with self._lock:
+            if self._process is None or self._process.poll() is not None:
+                self.stop()
+                self._start()
+            return self._address
+
+    def _start(self) -> None:
+        token = secrets.token_urlsafe(32)
+        path = os.pathsep.join(entry for entry in sys.path[1:] if entry)
+        self._process = process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "tapewire_service"],  # -P: the user's files shadow nothing
+            stdin=subprocess.PIPE,  # it ends when this closes
+            stdout=subprocess.PIPE,
+            env={**os.environ, "TAPEWIRE_TOKEN": token, "PYTHONPATH": path},
+            start_new_session=True,  # Ctrl-C is for the client to handle
+        )
+        assert process.stdout is not None
+        try:
+            line = process.stdout.readline().decode().strip()
+            if not line.startswith("http://"):
+                raise Unavailable(f"the embedded server did not start: {line or 'see above'}")
+        except BaseException:
+            self.stop()
+            raise
+        self._address = line, token
+
+    def stop(self) -> None:
+        process, self._process = self._process, None
+        if process is not None:
+            with process:
+                process.kill()
+
+    def disown(self) -> None:
+        """For a forked child, which must leave its parent's server alone."""
+        self._lock = threading.Lock()
+        if self._process is not None:
+            self._inherited.append(self._process)  # dropping it would warn that it still runs
+            self._process = None

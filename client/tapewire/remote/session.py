@@ -1,0 +1,156 @@
+"""Sessions, and the process's default one."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+import threading
+import weakref
+from collections.abc import MutableMapping
+from typing import Any, Literal
+
+from tapewire.errors import Error, NotFound, ResourceExhausted, quote
+from tapewire.ir.definition import Definition
+from tapewire.lru import Lru
+from tapewire.remote.channel import Channel
+from tapewire.remote.dial import dial
+from tapewire.remote.embedded import Embedded
+from tapewire.remote.transfers import Handle
+from tapewire.wire import commands as c
+from tapewire.wire.frames import MAX_FRAME_BYTES
+
+Names = list[str]
+
+
+class Session:
+    """A connection to a server, and the tensors that live there for it. `tw.connect` makes one.
+
+    Threads may share it. As a context manager, it closes on exit.
+    """
+
+    def __init__(self, url: str, token: str | None) -> None:
+        socket, welcome = dial(url, token)
+        self._url, self._devices = url, welcome.devices
+        self._channel = Channel(socket)
+        self._functions: Lru[str, Handle] = Lru(1024)
+        self._variables: MutableMapping[int, Any] = weakref.WeakValueDictionary()
+
+    def devices(self) -> Names:
+        """The server's devices, such as `"gpu:0"`. The first is the default."""
+        return [*self._devices]
+
+    def sync(self) -> None:
+        """Wait for all calls so far, and raise the earliest error that has not been raised yet."""
+        self._channel.ask(c.Sync())
+        self._channel.raise_unraised()
+
+    def cancel(self) -> None:
+        """Call off the calls and feed waits that have not finished. They raise `Cancelled`."""
+        self._channel.cancel()
+
+    def list(self, kind: Literal["functions", "variables", "feeds"]) -> Names:
+        """The ids of the server's functions, or the names of its variables or feeds."""
+        if kind == "functions":  # they are registered in their turn
+            self._channel.ask(c.Sync())
+        names: Names = self._channel.ask(c.List(str(kind)))
+        return names
+
+    def stats(self) -> dict[str, int]:
+        """Sync, then count this session's `live_tensors`, `live_bytes`, `peak_bytes`, `tapes`,
+        `fused_kernels_run`, `bytes_sent` and `bytes_received`."""
+        channel = self._channel
+        stats = channel.ask(c.Stats())
+        channel.raise_unraised()
+        return {**stats, "bytes_sent": channel.bytes_sent, "bytes_received": channel.bytes_received}
+
+    def close(self) -> None:
+        """Sync, then free what the session holds. A call on a stalled feed is cancelled."""
+        with _lock:
+            if self not in _open:
+                return
+            _open.remove(self)
+        try:
+            if self._channel.lost is None:
+                self._channel.ask(c.Sync(closing=True))
+            self._channel.raise_unraised()
+        finally:
+            self._channel.close("this session has been closed")
+
+    def __enter__(self) -> Session:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is None:
+            self.close()
+            return
+        if isinstance(error, KeyboardInterrupt):
+            self.cancel()
+        try:
+            self.close()
+        except (
+            Error
+        ) as unraised:  # it must neither replace the exception on its way out, nor be lost
+            error.add_note(f"A call had also failed: {type(unraised).__name__}: {unraised}")
+
+    def __repr__(self) -> str:
+        return f"<Session {self._url}{' (closed)' if self._channel.lost else ''}>"
+
+    def _device(self, name: str | None) -> str:
+        if name is not None and name not in self._devices:
+            raise NotFound(f"there is no device {quote(name)}; there is {', '.join(self._devices)}")
+        return name or self._devices[0]
+
+    def _register(self, definition: Definition) -> Handle:
+        handle = self._functions.get(definition.id)
+        if handle is None:
+            handle, text = Handle(self._channel), definition.to_json()
+            if len(text) > (limit := MAX_FRAME_BYTES * 7 // 8):
+                raise ResourceExhausted(f"the def is {len(text):,} bytes; the limit is {limit:,}")
+            self._channel.send(c.Register(handle.name, text))
+            self._functions.put(definition.id, handle)
+        return handle
+
+
+_lock = threading.RLock()
+_open: list[Session] = []  # the last is the default
+_embedded = Embedded()
+
+
+def connect(url: str | None = None, *, token: str | None = None) -> Session:
+    """Open a session, and make it the default for as long as it is the newest open one.
+
+    The URL and token default to `TAPEWIRE_URL` and `TAPEWIRE_TOKEN`. With no URL at all, this
+    starts a server in a child process, which ends with this one.
+    """
+    url = url or os.environ.get("TAPEWIRE_URL")
+    address = (url, token or os.environ.get("TAPEWIRE_TOKEN")) if url else _embedded.address()
+    session = Session(*address)
+    with _lock:
+        _open.append(session)
+    return session
+
+
+def default() -> Session:
+    with _lock:
+        return _open[-1] if _open else connect()
+
+
+@atexit.register
+def _close_all() -> None:
+    with contextlib.ExitStack() as stack:
+        stack.callback(_embedded.stop)
+        for session in _open:
+            stack.callback(session.close)
+
+
+def _disown_all() -> None:
+    global _lock
+    _lock = threading.RLock()
+    _embedded.disown()
+    while _open:
+        _open.pop()._channel.disown()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disown_all)

@@ -1,0 +1,55 @@
+"""Finding the user's line, so that an error can name it however late it comes."""
+
+from __future__ import annotations
+
+import linecache
+import os
+import sys
+from collections.abc import Sequence
+from types import FrameType, TracebackType
+from typing import NamedTuple
+
+import numpy as np
+
+from tapewire import errors
+
+_INTERNAL = tuple(os.path.dirname(module.__file__ or "") + os.sep for module in (errors, np))
+
+
+class Site(NamedTuple):
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        source = linecache.getline(self.file, self.line).strip()
+        return f"{self.file}:{self.line}" + (f": {source}" if source else "")
+
+
+def here() -> Site | None:
+    """The innermost line on the stack that is neither Tapewire's nor NumPy's."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code.co_filename.startswith(_INTERNAL):
+        frame = frame.f_back
+    return None if frame is None else Site(frame.f_code.co_filename, frame.f_lineno)
+
+
+def last_in(traceback: TracebackType | None) -> Site | None:
+    site = None
+    while traceback is not None:
+        if not (file := traceback.tb_frame.f_code.co_filename).startswith(_INTERNAL):
+            site = Site(file, traceback.tb_lineno)
+        traceback = traceback.tb_next
+    return site
+
+
+def located(message: str, call: Site | None, nodes: Sequence[Site | None], node: int | None) -> str:
+    """The message, with the line that made the def's node and the line that made the call."""
+    made = nodes[node] if node is not None and node < len(nodes) else None
+    if made is not None and call is not None and made != call:
+        return f"{message}\n  at {made}\n  called from {call}"
+    return f"{message}\n  at {made or call}" if made or call else message
+
+
+def locate(error: errors.Error, site: Site | None) -> None:
+    if site is not None and not error._located:
+        error.args, error._located = (f"{error}\n  at {site}",), True

@@ -1,0 +1,137 @@
+"""Handles, and moving host arrays to and from them."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import deque
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+
+from tapewire.ir import dtypes
+from tapewire.ir.dtypes import HostArray
+from tapewire.ir.types import TensorType
+from tapewire.remote.channel import Channel, Pending
+from tapewire.wire import commands as c
+from tapewire.wire.frames import CHUNK_BYTES
+
+_numbers = itertools.count()
+_MAX_INLINE = 4 * CHUNK_BYTES  # in one command
+_completer = ThreadPoolExecutor(8, "tapewire-future")  # a future's callbacks may wait for replies
+
+
+class Handle:
+    """A name in a session's table, which is released when this object goes."""
+
+    __slots__ = ("__weakref__", "channel", "name")
+
+    def __init__(self, channel: Channel, name: str | None = None) -> None:
+        self.channel, self.name = channel, name or f"{next(_numbers):x}"
+
+    def __del__(self) -> None:
+        self.channel.released.append(self.name)
+
+
+def upload(handle: Handle, array: HostArray, device: str, for_feed: bool = False) -> None:
+    """The array is copied, a chunk at a time, before this returns."""
+    handle.channel.send(c.Upload(handle.name, dtypes.NAME[array.dtype], array.shape, device))
+    step = CHUNK_BYTES // array.itemsize
+    flat = np.ascontiguousarray(array).reshape(-1)
+    for start in range(0, flat.size, step):
+        data = memoryview(flat[start : start + step].tobytes())
+        handle.channel.send(c.Chunk(handle.name, data, for_feed), size=data.nbytes)
+
+
+def operands(
+    channel: Channel,
+    values: Sequence[Handle | HostArray | None],
+    device: str,
+    for_feed: bool = False,
+) -> tuple[list[Any], list[Handle]]:
+    """The values as a command's operands, and uploads to hold on to until that has been sent."""
+    found: list[c.Operand | None] = []
+    uploads, room = [], _MAX_INLINE
+    for value in values:
+        if not isinstance(value, np.ndarray):
+            found.append(value.name if value else None)
+        elif value.nbytes <= min(room, CHUNK_BYTES):
+            room -= value.nbytes
+            found.append(
+                c.Inline(dtypes.NAME[value.dtype], value.shape, memoryview(value.tobytes()))
+            )
+        else:
+            uploads.append(Handle(channel))
+            upload(uploads[-1], value, device, for_feed)
+            found.append(uploads[-1].name)
+    return found, uploads
+
+
+class Download:
+    """Arrays that a read fills, one after another."""
+
+    def __init__(self, types: Sequence[TensorType]) -> None:
+        self.arrays = [np.empty(type_.sizes, type_.dtype) for type_ in types]
+        self._unfilled = deque(x.reshape(-1).data.cast("B") for x in self.arrays if x.size)
+
+    def add(self, data: memoryview) -> None:
+        target = self._unfilled.popleft()
+        target[: len(data)] = data
+        if len(data) < len(target):
+            self._unfilled.appendleft(target[len(data) :])
+
+
+def read(handles: Sequence[Handle], types: Sequence[TensorType]) -> list[HostArray]:
+    channel, download = handles[0].channel, Download(types)
+    pending = Pending(download.add)
+    channel.send(c.Read([handle.name for handle in handles]), pending)
+    channel.result(pending)
+    return download.arrays
+
+
+def read_rows(handle: Handle, type_: TensorType, start: int, stop: int) -> HostArray:
+    row = math.prod(type_.sizes[1:])
+    download = Download([TensorType(type_.dtype, (stop - start, *type_.shape[1:]))])
+    pending = Pending(download.add)
+    handle.channel.send(c.Read([handle.name], (start * row, stop * row)), pending)
+    handle.channel.result(pending)
+    return download.arrays[0]
+
+
+def wait(handles: Sequence[Handle], timeout_ms: float | None) -> None:
+    handles[0].channel.ask(c.Read([handle.name for handle in handles], (0, 0), timeout_ms))
+
+
+class ReadFuture(Future[HostArray]):
+    """A failure counts as raised once someone has asked this for it."""
+
+    def __init__(self, handle: Handle, type_: TensorType) -> None:
+        super().__init__()
+        self.set_running_or_notify_cancel()
+        self._channel, self._download = handle.channel, Download([type_])
+        self._pending = Pending(self._download.add, self._hand_over)
+        self._channel.send(c.Read([handle.name]), self._pending)
+
+    def _hand_over(self, pending: Pending) -> None:
+        try:
+            _completer.submit(self._complete)
+        except RuntimeError:  # the interpreter is exiting
+            self._complete()
+
+    def _complete(self) -> None:
+        if self._pending.failure is None:
+            self.set_result(self._download.arrays[0])
+        else:
+            self.set_exception(self._pending.failure.exception())
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        error = super().exception(timeout)
+        if self._pending.failure is not None:
+            self._channel.raised(self._pending.failure)
+        return error
+
+    def result(self, timeout: float | None = None) -> HostArray:
+        self.exception(timeout)
+        return super().result()

@@ -1,0 +1,103 @@
+"""A tape inside a trace: spans of nodes, from which it makes one `gradient` node."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from tapewire.core.tensor import Tensor
+from tapewire.core.trace import Trace
+from tapewire.ir.connectivity import carriers, propagate
+from tapewire.ir.dtypes import DType
+from tapewire.ir.graph import Node
+from tapewire.ops.basics import broadcast, full, shape, tensor
+
+
+class TracedTape:
+    def __init__(self, trace: Trace) -> None:
+        self.trace = trace
+        self._since = self._now()
+        self._switches: list[int] = []  # where recording starts and stops, in turn
+        self._watched: dict[str, int] = {}  # from which node on
+
+    def _now(self) -> int:
+        return len(self.trace.builder.nodes)
+
+    def start(self) -> None:
+        self._switches.append(self._now())
+
+    stop = start
+
+    def release(self) -> None:
+        """The compiler frees each value at its last use."""
+
+    def watch(self, tensors: Sequence[Tensor]) -> None:
+        for x in tensors:
+            self._watched.setdefault(self.trace.name(x), self._now())
+
+    def seed(self, given: Any, dtype: DType) -> Any:
+        return tensor(given, dtype)
+
+    def _recorded(self) -> dict[str, Node]:
+        """By value, the node that made it, if an eager tape would have recorded that."""
+        builder, now = self.trace.builder, self._now()
+        edges = [*self._switches, now]
+        spans = {i for pair in zip(edges[::2], edges[1::2], strict=False) for i in range(*pair)}
+        recorded: dict[str, Node] = {}
+        for at in range(self._since, now):
+            node = builder.nodes[at]
+            if (at in spans or node.op == "reassign") and any(
+                self._tracks(node.inputs[i], at, recorded) for i in carriers(node, builder.types)
+            ):
+                recorded.update(dict.fromkeys(node.outputs, node))
+        return recorded
+
+    def _tracks(self, name: str, at: int, recorded: dict[str, Node]) -> bool:
+        return (
+            name in recorded
+            or name in self.trace.trainable
+            or self._watched.get(name, at + 1) <= at
+        )
+
+    def _source(self, x: Tensor, recorded: dict[str, Node]) -> str:
+        """For a variable, its first value on this tape, to which all later ones lead back."""
+        name = self.trace.name(x)
+        while x._is_variable and name in recorded:
+            name = recorded[name].inputs[0]
+        return name
+
+    def gradient(
+        self, targets: Sequence[Tensor], seeds: Sequence[Any], sources: Sequence[Tensor]
+    ) -> list[Tensor | None]:
+        trace, recorded = self.trace, self._recorded()
+        ys, xs = [*map(trace.name, targets)], [self._source(x, recorded) for x in sources]
+
+        reached, stack = dict.fromkeys(ys), [*ys]
+        while stack:
+            if (node := recorded.get(stack.pop())) is not None:
+                for i in carriers(node, trace.builder.types):
+                    if node.inputs[i] not in reached:
+                        reached[node.inputs[i]] = None
+                        stack.append(node.inputs[i])
+        wanted = {x: None for x in xs if x in reached and self._tracks(x, self._now(), recorded)}
+        if not wanted:
+            return [None] * len(sources)
+
+        # The server sweeps all that follows the sources, so it must be told where the tape ends.
+        following = self._following(wanted)
+        stops = [x for x in reached if x in following and x not in recorded and x in trace.made_at]
+        cotangents = [
+            trace.name(full(shape(y), 1, y.dtype) if g is None else broadcast(g, shape(y)))
+            for y, g in zip(targets, seeds, strict=True)
+        ]
+        attrs = {"targets": len(ys), "sources": len(wanted)}
+        results = trace.add_named("gradient", [*ys, *cotangents, *wanted, *stops], attrs)
+        found = dict(zip(wanted, results, strict=True))
+        return [Tensor._of(found[x]._own()) if x in found else None for x in xs]
+
+    def _following(self, sources: Collection[str]) -> Collection[str]:
+        """The values that may depend on these, found without going back before the tape."""
+        builder, made_at = self.trace.builder, self.trace.made_at
+        nodes, first = builder.nodes[self._since :], min(made_at.get(x, -1) for x in sources)
+        earlier = [x for n in nodes for x in n.inputs if first < made_at.get(x, -1) < self._since]
+        return propagate(nodes, builder.types, dict.fromkeys([*sources, *earlier], 1))

@@ -1,0 +1,53 @@
+"""Carrying a function's changes to the lists, dicts and dataclasses that it was given."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from tapewire import tree
+from tapewire.errors import TraceError
+
+Path = tuple[Any, ...]
+
+
+class Snapshot:
+    """What each container in a tree holds now."""
+
+    def __init__(self, root: Any) -> None:
+        self._containers: list[tuple[Path, Any, dict[Any, Any]]] = []
+        self._visit((), root)
+
+    def _visit(self, path: Path, node: Any) -> None:
+        if (slots := tree.children(node)) is not None:
+            self._containers.append((path, node, slots))
+            for label, child in slots.items():
+                self._visit((*path, label), child)
+
+    def changes(self) -> Iterator[tuple[Path, Any]]:
+        """Each slot that has been set since, and its new value."""
+        for path, node, before in self._containers:
+            after = tree.children(node) or {}
+            if before.keys() - after.keys() or (type(node) is list and len(after) != len(before)):
+                raise TraceError(
+                    f"the function adds to or removes from a {type(node).__name__} that it was "
+                    "given; return a new one instead"
+                )
+            for label, child in after.items():
+                if label not in before or before[label] is not child:
+                    yield (*path, label), child
+
+
+def store(root: Any, paths: Sequence[Path], values: Sequence[Any]) -> None:
+    """Make the changes that a `Snapshot` saw, in the caller's own tree."""
+    parents = []
+    for path in paths:
+        node = root
+        for label in path[:-1]:
+            node = (tree.children(node) or {})[label]
+        parents.append(node)
+    for node, path, value in zip(parents, paths, values, strict=True):
+        if isinstance(node, list | dict):
+            node[path[-1]] = value
+        else:
+            setattr(node, path[-1], value)

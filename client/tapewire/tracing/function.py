@@ -1,0 +1,212 @@
+"""The functions that users call."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, overload
+
+import numpy as np
+
+from tapewire import tree
+from tapewire.core.context import context, refuse_in_trace
+from tapewire.core.specs import TensorSpec, declared_type
+from tapewire.core.tensor import Tensor
+from tapewire.errors import InvalidType, InvalidValue, TraceError, quote
+from tapewire.ir.definition import Definition
+from tapewire.ir.types import TensorType
+from tapewire.ops.creation import asarray
+from tapewire.ops.declared import as_declared
+from tapewire.remote import sites
+from tapewire.tracing.arguments import Arguments, Declared, Parameters, classify
+from tapewire.tracing.cache import Cache
+from tapewire.tracing.containers import Snapshot
+from tapewire.tracing.guards import first_broken
+from tapewire.tracing.tracer import Entry, trace_call
+
+_WARN_AT = 5  # retraces
+
+
+class Function:
+    """A Python function that runs on the server. `tw.function` makes one."""
+
+    def __init__(self, f: Callable[..., Any], input_signature: Any = None) -> None:
+        if not callable(f):
+            raise InvalidType(f"tw.function takes a function, not {quote(f)}")
+        functools.update_wrapper(self, f, updated=())
+        self._f, self._parameters = f, Parameters(f, input_signature)
+        self._cache = Cache()
+        self._receiver: tuple[Any, ...] = ()  # a method's instance
+        self._instance_caches: dict[int, Cache] = {}
+
+    def __get__(self, instance: object, owner: type | None = None) -> Function:
+        if instance is None:
+            return self
+        bound = object.__new__(Function)
+        vars(bound).update(vars(self), _receiver=(instance,))
+        caches, key = self._instance_caches, id(instance)
+        if (
+            key not in caches
+            and hasattr(instance, "__weakref__")
+            and tree.children(instance) is None
+        ):
+            weakref.finalize(instance, caches.pop, key, None).atexit = False
+            caches[key] = Cache()
+        bound._cache = caches.get(key, self._cache)
+        return bound
+
+    @property
+    def trace_count(self) -> int:
+        """How many traces it has made. A method counts for each instance."""
+        return self._cache.count
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        args, skip = self._receiver + args, len(self._receiver)
+        if context.trace is not None:
+            return self._inline(args, kwargs)
+        arguments = self._parameters.flatten(args, kwargs, skip)
+        _refuse_specs(arguments)
+        entry, slots = self._cache.find(arguments, False) or self._trace(arguments, False)
+        return entry.run(arguments, slots)
+
+    def trace(self, /, *args: Any, **kwargs: Any) -> TracedFunction:
+        """Trace for these arguments without running. A `TensorSpec` may stand for any array."""
+        refuse_in_trace("start another trace", "call the function, which then joins this one")
+        if not args and not kwargs:
+            args = tuple(self._parameters.declared)
+        arguments = self._parameters.flatten(self._receiver + args, kwargs, len(self._receiver))
+        entry, _ = self._cache.find(arguments, True) or self._trace(arguments, True)
+        return TracedFunction(self, arguments, entry)
+
+    def _trace(self, arguments: Arguments, exact: bool) -> tuple[Entry, list[Any]]:
+        cache, labels = self._cache, self._parameters.labels(arguments)
+        changing = [] if exact else cache.changing(arguments, labels)
+        weak = [i for i in changing if type(arguments.leaves[i]) in (int, float)]
+        # A stand-in for a scalar cannot pass everywhere that the scalar can. Then the value does.
+        for attempt in dict.fromkeys([tuple(changing), tuple(weak), ()]):
+            try:
+                entry = trace_call(self._f, arguments, labels, attempt, self._parameters.name)
+                break
+            except Exception:
+                if not attempt:
+                    raise
+        cause = cache.add(arguments, labels, entry)
+        if cache.count == _WARN_AT + 1:
+            self._warn(f"has been traced {cache.count} times, which is slow. This time {cause}")
+        for remark in entry.remarks:
+            self._warn(remark)
+        return entry, entry.program.host.values
+
+    def _warn(self, remark: str) -> None:
+        kind, site = remark[:16], sites.here() or ("<unknown>", 0)
+        if kind not in self._cache.warned:
+            self._cache.warned.add(kind)
+            name = getattr(self._f, "__name__", "a traced function")
+            warnings.warn_explicit(f"{name} {remark}", UserWarning, *site)
+
+    def _inline(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Inside another trace it adds its nodes there, and sees its arrays as tensors still."""
+        args, kwargs = self._parameters.bind(args, kwargs)
+        values, skip = [*args], len(self._receiver)
+        copies: list[tuple[Tensor, Any]] = []
+
+        def converted(old: Any, new: Sequence[Any], structure: tree.Structure) -> Any:
+            leaves = tree.flatten_like(structure, old, "an argument")
+            pairs = [(a, b) for a, b in zip(leaves, new, strict=True) if a is not b]
+            copies.extend((b, b._value) for a, b in pairs if isinstance(a, np.ndarray))
+            return tree.unflatten(structure, new) if pairs else old
+
+        def with_tensors(value: Any) -> Any:
+            leaves, structure = tree.flatten(value)
+            return converted(
+                value, [asarray(x) if type(x) is np.ndarray else x for x in leaves], structure
+            )
+
+        for i, (structure, parts) in enumerate(self._parameters.pair(args, skip), skip):
+            new = [as_declared(x, declared_type(spec, 0), label) for x, spec, label in parts]
+            values[i] = converted(args[i], new, structure)
+        given = [*values, *kwargs.values()]
+        given = [*map(with_tensors, given)]
+        rebuilt = Snapshot(
+            [
+                new
+                for new, old in zip(given, (*args, *kwargs.values()), strict=True)
+                if new is not old
+            ]
+        )
+        result = self._f(*given[: len(args)], **dict(zip(kwargs, given[len(args) :], strict=True)))
+        if any(x._own() is not value for x, value in copies) or any(rebuilt.changes()):
+            raise TraceError(
+                "a nested function changes host data that it was given; pass tw.asarray of it"
+            )
+        return result
+
+    def __repr__(self) -> str:
+        return f"<tw.function {getattr(self._f, '__qualname__', self._f)}>"
+
+
+def _refuse_specs(arguments: Arguments) -> None:
+    if arguments.specs and any(type(arguments.leaves[i]) is TensorSpec for i in arguments.specs):
+        raise InvalidType("a call needs values; a TensorSpec is for input_signature or .trace()")
+
+
+class TracedFunction:
+    """One trace of a function. It takes the same arguments, with arrays of the traced types."""
+
+    def __init__(self, function: Function, arguments: Arguments, entry: Entry) -> None:
+        self._function, self._entry = function, entry
+        self._structure, self._keys = arguments.structure, arguments.keys
+        self._labels = function._parameters.labels(arguments)
+        self._specs = {
+            i: arguments.specs.get(i) or TensorSpec(key.sizes, key.dtype)
+            for i, key in enumerate(arguments.keys)
+            if type(key) is TensorType
+        }
+        # Arguments that the trace knows by identity must last as long as it does.
+        self._objects = [x for i, x in enumerate(arguments.leaves) if i not in self._specs]
+
+    @property
+    def definition(self) -> Definition:
+        """The def. Its `to_json()` is what the server registers."""
+        return self._entry.program.definition
+
+    @property
+    def id(self) -> str:
+        """The SHA-256 of the def's JSON."""
+        return self.definition.id
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        function = self._function
+        if context.trace is not None:
+            return function(*args, **kwargs)
+        given = function._parameters.bind(function._receiver + args, kwargs)
+        leaves = tree.flatten_like(self._structure, given, "arguments")
+        for i, spec in self._specs.items():
+            leaves[i] = Declared(leaves[i], spec, self._labels[i])
+        arguments = classify(given, leaves, self._structure)
+        _refuse_specs(arguments)
+        for i, (old, new) in enumerate(zip(self._keys, arguments.keys, strict=True)):
+            if i not in self._specs and old != new:
+                raise InvalidValue(f"this trace was made for another {quote(self._labels[i])}")
+        if (broken := first_broken(self._entry.checks)) is not None:
+            raise TraceError(f"`{broken.label}` has changed since this trace was made; trace again")
+        if (slots := self._entry.admits(arguments)) is None:
+            raise InvalidValue("this trace was made for other Python numbers; trace again")
+        return self._entry.run(arguments, slots)
+
+
+@overload
+def function(f: Callable[..., Any], *, input_signature: Any = None) -> Function: ...
+@overload
+def function(*, input_signature: Any = None) -> Callable[[Callable[..., Any]], Function]: ...
+def function(f: Callable[..., Any] | None = None, *, input_signature: Any = None) -> Any:
+    """Trace `f` once for each kind of call, and run its def on the server. A call does not wait.
+
+    `input_signature` has a tree of `TensorSpec` for each leading argument. With named dims, one
+    def serves every size.
+    """
+    if f is None:
+        return functools.partial(Function, input_signature=input_signature)
+    return Function(f, input_signature)

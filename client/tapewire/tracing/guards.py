@@ -1,0 +1,104 @@
+"""Checks that what a trace read from Python's state is still the same."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tapewire.core.keys import static_key
+from tapewire.core.tensor import Tensor
+
+MISSING: Any = object()
+Reader = Callable[[Any, Any], Any]
+
+
+def _weakly(value: Any) -> Callable[[], Any]:
+    """A cached trace must not keep a model alive."""
+    try:
+        return weakref.ref(value)
+    except TypeError:
+        return lambda: value
+
+
+def _value_key(value: Any) -> Hashable | None:
+    """For what may be replaced by an equal object without harm."""
+    kind: Any = type(value)
+    is_value = kind.__hash__ not in (None, object.__hash__) and not isinstance(value, tuple)
+    return static_key(value) if is_value else None
+
+
+class Guard:
+    """`read(holder, slot)` gave `value` when the trace was made."""
+
+    __slots__ = ("_holder", "_key", "_read", "_slot", "_value", "label", "place", "was_empty")
+
+    def __init__(self, read: Reader, holder: Any, slot: Any, value: Any, label: str) -> None:
+        self._read, self._holder, self._slot, self.label = read, _weakly(holder), slot, label
+        self._key = _value_key(value)
+        self._value = _weakly(value) if self._key is None else lambda: value
+        self.place = (read, id(holder), slot)
+        self.was_empty = value is None or value is MISSING
+
+    def holds(self) -> bool:
+        if (holder := self._holder()) is None:
+            return False
+        now = self._read(holder, self._slot)
+        if now is self._value():
+            return now is not None or self.was_empty
+        return self._key is not None and _value_key(now) == self._key
+
+    def may_return(self) -> bool:
+        """Whether a trace is worth keeping after this fails: a flag may well be set back."""
+        return self._holder() is not None and (self._key is not None or self.was_empty)
+
+
+class ArrayGuard:
+    """A host array's contents are built into a trace."""
+
+    __slots__ = ("_array", "_copy", "label", "place")
+    was_empty = False
+
+    def __init__(self, array: np.ndarray[Any, Any], label: str) -> None:
+        self._array, self._copy, self.label = array, self._contents(array), label
+        self.place = (ArrayGuard, id(array), None)
+
+    @staticmethod
+    def _contents(array: np.ndarray[Any, Any]) -> tuple[Any, ...]:
+        return array.shape, array.dtype, array.tobytes()
+
+    def holds(self) -> bool:
+        return self._contents(self._array) == self._copy
+
+    def may_return(self) -> bool:
+        return False
+
+
+class Alive(NamedTuple):
+    """An argument whose `id` is in the trace's key has not been collected."""
+
+    reference: weakref.ref[Any]
+    label: str
+
+    def holds(self) -> bool:
+        return self.reference() is not None
+
+    def may_return(self) -> bool:
+        return False
+
+
+Check = Guard | ArrayGuard | Alive
+
+
+def first_broken(checks: Sequence[Check]) -> Check | None:
+    for check in checks:
+        if not check.holds():
+            return check
+    return None
+
+
+def is_opaque(value: Any) -> bool:
+    """Whether nothing inside it can change what a trace records."""
+    return value is None or isinstance(value, Tensor | str | bytes | int | float | np.generic)

@@ -1,0 +1,224 @@
+"""Finding the Python state that a function can read: its closure, its globals, and what they hold.
+
+This goes by the names in its code, and in the code that it can reach. An attribute is checked if
+any of that code mentions its name, so a log kept on the same object causes no retrace.
+"""
+
+from __future__ import annotations
+
+import dis
+import functools
+import os
+import sys
+import sysconfig
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from types import CellType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+
+from tapewire.core.keys import static_key
+from tapewire.tracing.guards import MISSING, ArrayGuard, Guard, Reader, is_opaque
+
+MAX_CHECKS = 10_000
+_INSTALLED = tuple({sysconfig.get_path(x) + os.sep for x in ("stdlib", "purelib", "platlib")})
+_REFLECTIVE = {"getattr", "vars", "__dict__", "attrgetter"}
+_NEVER_TRACED = {"__init__", "__new__", "__post_init__", "__repr__", "__str__", "__del__"}
+
+
+def _cell(cell: CellType, _: None) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return MISSING
+
+
+def _entry(mapping: dict[Any, Any], key: Any) -> Any:
+    return dict.get(mapping, key, MISSING)
+
+
+def _element(sequence: Any, index: int) -> Any:
+    return sequence[index] if index < len(sequence) else MISSING
+
+
+def _length(container: Any, _: None) -> int:
+    return len(container)
+
+
+def _members(collection: set[Any], _: None) -> Any:
+    return frozenset(map(static_key, collection))
+
+
+def _attribute(holder: Any, name: str) -> Any:
+    """What is stored under the name. No property or `__getattr__` runs."""
+    is_class = isinstance(holder, type)
+    if not is_class and name in (own := _namespace(holder)):
+        return own[name]
+    for kind in (holder if is_class else type(holder)).__mro__:
+        if (found := kind.__dict__.get(name, MISSING)) is not MISSING:
+            if type(found) is MemberDescriptorType and not is_class:
+                return getattr(holder, name, MISSING)
+            return found
+    return MISSING
+
+
+def _namespace(holder: Any) -> Any:
+    try:
+        return object.__getattribute__(holder, "__dict__")
+    except AttributeError:
+        return {}
+
+
+@functools.lru_cache(4096)
+def _mentions(code: CodeType) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """The globals that code reads, and all that could be an attribute's name."""
+    read = [
+        x.argval for x in dis.get_instructions(code) if x.opname in ("LOAD_GLOBAL", "LOAD_NAME")
+    ]
+    names = [*code.co_names, *(x for x in code.co_consts if type(x) is str and x.isidentifier())]
+    for inner in (x for x in code.co_consts if isinstance(x, CodeType)):
+        read += _mentions(inner)[0]
+        names += _mentions(inner)[1]
+    return tuple(dict.fromkeys(read)), tuple(dict.fromkeys(names))
+
+
+def _package(module: str | None) -> str:
+    return str(module).partition(".")[0]
+
+
+class Reach:
+    def __init__(self, f: Callable[..., Any], arguments: Iterable[tuple[Any, str]]) -> None:
+        self.checks: dict[Any, Guard | ArrayGuard] = {}
+        self.arrays: list[tuple[np.ndarray[Any, Any], str]] = []
+        self.unchecked: str | None = None
+        """Where the search gave up, if it did."""
+        self._home = _package(getattr(f, "__module__", None))
+        self._seen: dict[int, Any] = {}
+        self._names: set[str] = set()
+        self._objects: list[tuple[Any, str, set[str]]] = []  # with the attributes not yet checked
+        self._queue = deque([(f, getattr(f, "__name__", "the function")), *arguments])
+        while self._queue:
+            while self._queue:
+                self._visit(*self._queue.popleft())
+            self._follow_attributes()
+
+    def _is_users(self, module: str | None) -> bool:
+        """Whether its state may be the user's. A library's is taken to be constant."""
+        package = _package(module)
+        if package in ("tapewire", "numpy"):
+            return False
+        file = getattr(sys.modules.get(package), "__dict__", {}).get("__file__")
+        if file is None:
+            return package not in sys.stdlib_module_names
+        return package in (self._home, "__main__") or not file.startswith(_INSTALLED)
+
+    def _guard(self, read: Reader, holder: Any, slot: Any, label: str) -> None:
+        if len(self.checks) >= MAX_CHECKS:
+            self.unchecked = self.unchecked or label
+            return
+        value = read(holder, slot)
+        guard = Guard(read, holder, slot, value, label)
+        self.checks[guard.place] = guard
+        if read is not _members:
+            self._queue.append((value, label))
+
+    def _visit(self, value: Any, label: str) -> None:
+        if is_opaque(value) or value is MISSING or id(value) in self._seen:
+            return
+        self._seen[id(value)] = value
+        if isinstance(value, np.ndarray):
+            if _may_change(value):
+                guard = ArrayGuard(value, label)
+                self.checks[guard.place] = guard
+                self.arrays.append((value, label))
+        elif isinstance(value, FunctionType):
+            self._visit_function(value)
+        elif isinstance(value, MethodType):
+            self._queue += [(value.__func__, label), (value.__self__, "self")]
+        elif isinstance(value, functools.partial):
+            self._queue += [(x, label) for x in (value.func, value.args, value.keywords)]
+        elif isinstance(value, property):
+            self._queue.append((value.fget, label))
+        else:
+            self._visit_container(value, label)
+            self._visit_object(value, label)
+
+    def _visit_function(self, f: FunctionType) -> None:
+        code = f.__code__
+        for name, cell in zip(code.co_freevars, f.__closure__ or (), strict=True):
+            self._guard(_cell, cell, None, name)
+        if self._is_users(f.__globals__.get("__name__")):
+            read, names = _mentions(code)
+            self._names.update(names)
+            for name in read:
+                if name in f.__globals__:
+                    self._guard(_entry, f.__globals__, name, name)
+            defaults = [*(f.__defaults__ or ()), *(f.__kwdefaults__ or {}).values()]
+            self._queue += [(x, f"a default of {f.__name__}") for x in defaults]
+            self._objects.append((f, f.__name__, {*f.__dict__} - {"__wrapped__"}))
+
+    def _visit_container(self, value: Any, label: str) -> None:
+        if isinstance(value, tuple):
+            self._queue += [(x, f"{label}[{i}]") for i, x in enumerate(value)]
+        elif isinstance(value, set):
+            self._guard(_members, value, None, label)
+        elif isinstance(value, dict | list | deque):
+            self._guard(_length, value, None, f"len({label})")
+            read = _entry if isinstance(value, dict) else _element
+            for slot in [*value] if isinstance(value, dict) else range(len(value)):
+                self._guard(read, value, slot, f"{label}[{slot!r}]")
+
+    def _visit_object(self, value: Any, label: str) -> None:
+        if isinstance(value, ModuleType):
+            if self._is_users(value.__name__):
+                self._objects.append((value, label, {*vars(value)}))
+            return
+        is_class = isinstance(value, type)
+        if isinstance(value, classmethod | staticmethod):
+            self._queue.append((value.__func__, label))
+        elif not is_class and (inner := _namespace(value).get("__wrapped__")) is not None:
+            self._queue += [(inner, label), (_namespace(value).get("_receiver"), "self")]
+        kinds = (value if is_class else type(value)).__mro__
+        if _package(kinds[0].__module__) in ("tapewire", "numpy", "logging"):
+            return
+        names = set() if is_class else {*_namespace(value)}
+        for name, member in self._members_of(kinds):
+            if not name.startswith("__"):
+                names.add(name)
+            elif name not in _NEVER_TRACED and callable(member):  # operators name no attribute
+                self._queue.append((member, f"{label}.{name}"))
+        self._objects.append((value, label, names))
+
+    def _members_of(self, kinds: Iterable[type]) -> Iterator[tuple[str, Any]]:
+        for kind in kinds:
+            if self._is_users(kind.__module__):
+                yield from vars(kind).items()
+
+    def _follow_attributes(self) -> None:
+        everything = not _REFLECTIVE.isdisjoint(self._names)
+        for holder, label, left in self._objects:
+            every = everything and not isinstance(holder, ModuleType)
+            for name in sorted(left if every else left & self._names):
+                left.remove(name)
+                self._guard(_attribute, holder, name, f"{label}.{name}")
+
+
+def _may_change(array: np.ndarray[Any, Any]) -> bool:
+    base = array.base
+    return array.flags.writeable or (isinstance(base, np.ndarray) and _may_change(base))
+
+
+def lasting(before: Reach, after: Reach) -> list[Guard | ArrayGuard]:
+    """The checks of `after`, less those of state that the trace itself changed, such as a counter.
+
+    What the trace filled in for the first time is still checked, unless it appended it to a list.
+    """
+
+    def is_steady(place: Any) -> bool:
+        old = before.checks.get(place)
+        if old is None:
+            return place[0] is not _element or (_length, place[1], None) not in before.checks
+        return old.was_empty or old.holds()
+
+    return [check for place, check in after.checks.items() if is_steady(place)]

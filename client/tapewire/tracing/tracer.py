@@ -1,0 +1,131 @@
+"""Tracing a function for one call, into an entry that knows which other calls it serves."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Collection, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tapewire import tree
+from tapewire.core import views
+from tapewire.core.keys import static_key
+from tapewire.core.program import Program, check_writes
+from tapewire.core.staging import WithChanges, stage
+from tapewire.core.tensor import Tensor
+from tapewire.core.trace import Source, Trace, identity
+from tapewire.core.values import host_array, type_of
+from tapewire.ir.types import TensorType
+from tapewire.tracing import containers, reach
+from tapewire.tracing.arguments import Arguments, is_keyed_by_identity
+from tapewire.tracing.guards import Alive, Check
+
+_LARGE = 1024 * 1024  # bytes that take about as long to compare as a call takes
+
+
+@dataclass(eq=False)
+class Entry:
+    program: Program
+    fixed: Sequence[tuple[int, Hashable]]  # the scalars whose values are built in
+    numbers: Sequence[int]  # the Python numbers that each call brings
+    scalars: Sequence[int]  # and NumPy's
+    loose: Sequence[int]  # the arrays that were not contiguous
+    changed: Sequence[containers.Path]
+    checks: Sequence[Check]
+    remarks: Sequence[str]
+
+    def admits(self, arguments: Arguments) -> list[Any] | None:
+        """The program's host slots, if the trace holds for these arguments."""
+        leaves = arguments.leaves
+        for i, key in self.fixed:
+            if static_key(leaves[i]) != key:
+                return None
+        if self.program.layout_matters and _loose(arguments) != self.loose:
+            return None
+        return self.program.admits([leaves[i] for i in self.numbers])
+
+    def run(self, arguments: Arguments, slots: Sequence[Any]) -> Any:
+        leaves = arguments.leaves
+        for i in self.scalars:
+            leaves[i] = host_array(leaves[i])
+        if self.program.writes:
+            check_writes(self.program, leaves)
+        result = self.program.run(leaves, slots)
+        if not self.changed:
+            return result
+        containers.store(arguments.given, self.changed, [*result.changes.values()])
+        return result.returned
+
+
+def _loose(arguments: Arguments) -> list[int]:
+    return [
+        i
+        for i, x in enumerate(arguments.leaves)
+        if isinstance(x, Tensor | np.ndarray) and x.ndim > 1 and not views.is_contiguous(x)
+    ]
+
+
+def trace_call(
+    f: Callable[..., Any],
+    arguments: Arguments,
+    labels: Sequence[str],
+    changing: Collection[int],
+    name_of: Callable[[int | str], str],
+) -> Entry:
+    """The scalars at the positions `changing` become inputs."""
+    trace, leaves, loose = Trace(), arguments.leaves, _loose(arguments)
+    numbers = [i for i in arguments.numbers if i in changing and type(leaves[i]) in (int, float)]
+    scalars = [i for i in arguments.numbers if i in changing and i not in numbers]
+    changed: list[containers.Path] = []
+
+    def stand_in(i: int, leaf: Any) -> Any:
+        source, key = Source("argument", i, labels[i]), arguments.keys[i]
+        if type(key) is TensorType:
+            tensor = trace.shadow(source, key)
+            tensor._dense = i not in loose
+            return tensor
+        if isinstance(leaf, Tensor) and identity(leaf) not in trace.shadows:
+            trace.shadow(source, leaf._type, leaf)
+        elif i in numbers:
+            return trace.host.argument(trace, leaf, labels[i])
+        elif i in scalars:
+            return trace.input(source, type_of(host_array(leaf)))
+        return leaf
+
+    def run() -> Any:
+        given = tree.unflatten(arguments.structure, [stand_in(*pair) for pair in enumerate(leaves)])
+        snapshot = containers.Snapshot(given)
+        returned = f(*given[0], **given[1])
+        changes = dict(snapshot.changes())
+        changed.extend(changes)
+        named = [".".join([name_of(path[1]), *map(str, path[2:])]) for path in changes]
+        slots = {
+            (i, name): x for (i, name), x in zip(enumerate(named), changes.values(), strict=True)
+        }
+        return WithChanges(returned, slots) if changes else returned
+
+    objects = [(x, labels[i]) for i, x in enumerate(leaves) if type(arguments.keys[i]) is tuple]
+    before = reach.Reach(f, objects)
+    program = stage(trace, getattr(f, "__name__", "function"), run)
+    after = reach.Reach(f, objects)
+    alive = [Alive(weakref.ref(x), label) for x, label in objects if is_keyed_by_identity(x)]
+    fixed = [(i, static_key(leaves[i])) for i in arguments.numbers if i not in changing]
+    checks = [*alive, *reach.lasting(before, after)]
+    return Entry(program, fixed, numbers, scalars, loose, changed, checks, _remarks(after))
+
+
+def _remarks(state: reach.Reach) -> list[str]:
+    remarks = [
+        f"reads the host array `{label}` ({array.nbytes:,} bytes), which each call must compare "
+        "with what was traced; upload it once with tw.asarray, or make it read-only"
+        for array, label in state.arrays
+        if array.nbytes > _LARGE
+    ][:1]
+    if state.unchecked is not None:
+        remarks.append(
+            f"can reach over {reach.MAX_CHECKS:,} Python values, so changes from "
+            f"`{state.unchecked}` on go unnoticed; pass what changes as an argument"
+        )
+    return remarks

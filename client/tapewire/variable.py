@@ -1,0 +1,141 @@
+"""Variables: state that stays on the server, and that calls update in place."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, Literal, Self
+
+import numpy as np
+
+from tapewire.core.context import context, refuse_in_trace
+from tapewire.core.program import choose_device, choose_session
+from tapewire.core.table import TABLE
+from tapewire.core.tensor import Tensor
+from tapewire.core.values import Remote, host_array, type_of
+from tapewire.errors import InvalidValue, quote
+from tapewire.ir import types
+from tapewire.ir.dtypes import HostArray
+from tapewire.ir.graph import check_name
+from tapewire.ops.basics import holds_tensors
+from tapewire.ops.creation import asarray
+from tapewire.remote import session as sessions
+from tapewire.remote import transfers
+from tapewire.remote.session import Session
+from tapewire.wire import commands as c
+
+_OUTSIDE = "do it once, outside, and use the variable here"
+
+
+class Variable(Tensor):
+    """A tensor whose value can be assigned. Its dtype and shape never change.
+
+    Tapes watch a `trainable` one by themselves. One with a `name` outlives its session; if the name
+    is taken, `if_exists` says whether to raise, to `"open"` that variable, or to `"replace"` it.
+    """
+
+    __slots__ = ("_name",)
+    _is_variable = True
+
+    def __init__(
+        self,
+        value: Any,
+        *,
+        name: str | None = None,
+        trainable: bool = True,
+        if_exists: Literal["error", "open", "replace"] = "error",
+    ) -> None:
+        refuse_in_trace("create a variable", _OUTSIDE)
+        if if_exists not in ("error", "open", "replace"):
+            raise InvalidValue(f'if_exists is "error", "open" or "replace", not {quote(if_exists)}')
+        if name is not None:
+            check_name(name, "a variable's name")
+        initial = asarray(value)._remote() if holds_tensors(value) else host_array(value)
+        session = choose_session([initial])
+        device = choose_device([initial], session)
+        type_ = initial.type if isinstance(initial, Remote) else type_of(initial)
+        remote = Remote(session, type_, device)
+        remote.trainable = bool(trainable)
+        (operand,), _held = transfers.operands(session._channel, [initial], device)
+        command = c.OpenVariable(remote.name, operand, device, name, remote.trainable, if_exists)
+        if name is None:
+            session._channel.send(command)
+        else:
+            remote = _adopt(session, remote, session._channel.ask(command))
+        self._hold(remote, name)
+
+    @classmethod
+    def open(cls, name: str) -> Self:
+        """The server's variable of this name."""
+        refuse_in_trace("open a variable", _OUTSIDE)
+        session, self = sessions.default(), object.__new__(cls)
+        remote = Remote(session, types.parse("bool", ()), session._device(None))
+        name = check_name(name, "a variable's name")
+        command = c.OpenVariable(remote.name, None, remote.device, name, True, "open")
+        self._hold(_adopt(session, remote, session._channel.ask(command)), name)
+        return self
+
+    def _hold(self, remote: Remote, name: str | None) -> None:
+        self._type, self._value, self._view, self._dense = remote.type, remote, None, True
+        self._name = name
+
+    @property
+    def name(self) -> str | None:
+        return self._name
+
+    @property
+    def trainable(self) -> bool:
+        return bool(self._remote().trainable)
+
+    def assign(self, value: Any) -> Self:
+        """Store an array of this shape, or a scalar. Does not wait."""
+        TABLE["assign"](self, value, None)
+        return self
+
+    def assign_add(self, value: Any) -> Self:
+        """Add to it, atomically. Does not wait."""
+        TABLE["assign"](self, value, np.add)
+        return self
+
+    def assign_sub(self, value: Any) -> Self:
+        """Subtract from it, atomically. Does not wait."""
+        TABLE["assign"](self, value, np.subtract)
+        return self
+
+    def delete(self) -> None:
+        """Free it and its name, for every session."""
+        refuse_in_trace("delete a variable", "do that after the call")
+        remote = self._remote()
+        remote.channel.ask(c.DeleteVariable(remote.name))
+
+    def chunks(self, rows: int) -> Iterator[HostArray]:
+        """Download its value as of now, `rows` at a time along the first axis."""
+        chunks = super().chunks(rows)
+        self._remote().session.sync()
+        return chunks
+
+    def _is_scalar(self) -> bool:
+        return False
+
+    def _settled(self) -> Remote:
+        if context.trace is not None:
+            return super()._settled()  # which refuses
+        snapshot: Tensor = TABLE["stop_gradient"](self)
+        return snapshot._remote()
+
+    def __deepcopy__(self, memo: object) -> Variable:
+        return Variable(self, trainable=self.trainable)
+
+    def __copy__(self) -> Variable:
+        return self.__deepcopy__(None)
+
+    def __repr__(self) -> str:
+        label = "" if self._name is None else f" {self._name!r}"
+        return f"<Variable{label} {self._type} on {self.device}>"
+
+
+def _adopt(session: Session, remote: Remote, reply: dict[str, Any]) -> Remote:
+    """One handle stands for a named variable, however often the session opens it."""
+    remote.type = types.parse_concrete(reply["dtype"], reply["shape"])
+    remote.device, remote.trainable = reply["device"], reply["trainable"]
+    shared: Remote = session._variables.setdefault(reply["id"], remote)
+    return shared
