@@ -54,6 +54,11 @@ class ArrayMethods(NDArrayOperatorsMixin):
     def _is_scalar(self: Any) -> bool:
         return not self._type.shape
 
+    def __pow__(self: Any, other: Any) -> Any:
+        # NumPy's operator squares where it can, which for bools gives another dtype.
+        squares = self.dtype.kind == "b" and isinstance(other, int) and other == 2
+        return np.square(self) if squares else np.power(self, other)
+
     def astype(self, dtype: Any, *, copy: bool = True) -> Any:
         """As `ndarray.astype`."""
         return TABLE[np.astype](self, dtype, copy=copy)

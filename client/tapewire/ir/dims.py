@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, TypeAlias
 from tapewire.errors import InvalidValue, quote
 
 MAX_SIZE = 2**62
-_MAX_TERMS, _MAX_DEGREE, _MAX_DEPTH = 64, 32, 16
+_MAX_TERMS, _MAX_DEGREE, _MAX_DEPTH = 64, 32, 32
 
 
 class _Apply(NamedTuple):

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from tapewire.core.dispatch import bind, lowers
-from tapewire.core.sizes import size_of
 from tapewire.core.tensor import Tensor
 from tapewire.errors import InvalidValue, quote
 from tapewire.ir import dims, dtypes
@@ -120,8 +120,8 @@ def _array_split(ary: Any, indices_or_sections: Any, axis: Any = 0) -> list[Tens
         return _cut(x, axis, as_ints(indices_or_sections))
     count, size = _sections(indices_or_sections), shape(x)[axis]
     each = dims.floordiv(size, count)
-    edges = [each * i + dims.minimum(size - each * count, i) for i in range(1, count)]
-    return _cut(x, axis, [*map(size_of, edges)])
+    edges = [0, *(each * i + dims.minimum(size - each * count, i) for i in range(1, count)), size]
+    return [along(x, axis, start, stop - start) for start, stop in itertools.pairwise(edges)]
 
 
 @lowers(np.unstack, view=True)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from tapewire.core.dispatch import lowers
+from tapewire.core.sizes import dim_of, size_of
 from tapewire.core.table import TABLE
 from tapewire.core.tensor import Tensor
 from tapewire.errors import InvalidValue, Unsupported
@@ -152,12 +153,12 @@ def _each(rank: int) -> Callable[..., Any]:
     return function
 
 
-TABLE.update(
-    {
-        np.atleast_1d: _each(1),
-        np.atleast_2d: _each(2),
-        np.shape: lambda a: getattr(a, "shape", ()) if isinstance(a, Tensor) else (),
-        np.ndim: lambda a: len(np.shape(a)),
-        np.size: lambda a, axis=None: a.size if axis is None else a.shape[axis_of(axis, a.ndim)],
-    }
-)
+def _size(a: Any, axis: Any = None) -> Any:
+    x = a if isinstance(a, Tensor) else np.zeros(())  # else it is a number
+    return size_of(dims.product(dim_of(x.shape[i]) for i in axes_of(axis, x.ndim)))
+
+
+TABLE[np.atleast_1d], TABLE[np.atleast_2d] = _each(1), _each(2)
+TABLE[np.shape] = lambda a: a.shape if isinstance(a, Tensor) else ()
+TABLE[np.ndim] = lambda a: len(np.shape(a))
+TABLE[np.size] = _size

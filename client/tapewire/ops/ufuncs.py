@@ -95,7 +95,7 @@ def _apply(ufunc: np.ufunc, rule: Rule, *inputs: Any, dtype: Any = None) -> Any:
         operands = [cast(tensor(x), BOOL) for x in operands]
     loop = loop_dtypes(ufunc, operands, dtype)
     if ufunc is np.power and type(exponent := inputs[1]) in (int, float):
-        if loop[0].kind != "f" and exponent < 0:
+        if loop[0].kind == "i" and exponent < 0:
             raise InvalidValue("integers to negative integer powers are not allowed")
         if exponent in (0.5, -1) and loop[0].kind == "f":  # NumPy takes these short cuts too
             base = tensor(operands[0], loop[0])

@@ -44,6 +44,7 @@ class Parameters:
 
     def __init__(self, f: Callable[..., Any], input_signature: Any) -> None:
         self._signature = _inspect(f, follow_wrapped=False)
+        self._has_defaults = inspect.isfunction(f)  # a built-in's may be only for show
         own = [*self._signature.parameters.values()] if self._signature else []
         self._plain = len(own) if all(x.kind in _POSITIONAL for x in own) else -1
         inner = _inspect(f, follow_wrapped=True)
@@ -76,7 +77,8 @@ class Parameters:
             bound = self._signature.bind(*args, **kwargs)
         except TypeError as error:
             raise InvalidType(f"the arguments do not fit the function: {error}") from None
-        bound.apply_defaults()
+        if self._has_defaults:
+            bound.apply_defaults()
         return bound.args, bound.kwargs
 
     def pair(self, args: tuple[Any, ...], skip: int) -> list[tuple[tree.Structure, list[Any]]]:
@@ -178,16 +180,12 @@ def _meeting(leaf: Declared, declared: TensorType, checks: list[Any]) -> Any:
 
 def is_keyed_by_identity(leaf: Any) -> bool:
     kind: Any = type(leaf)
-    return (
-        kind.__hash__ in (None, object.__hash__)
-        and hasattr(kind, "__weakref__")
-        and kind is not set
-    )
+    return kind.__hash__ in (None, object.__hash__) and hasattr(leaf, "__dict__")
 
 
 def _key(leaf: Any) -> Hashable:
     """An object's attributes are not in its key. They are checked as a closure's values are."""
-    if is_keyed_by_identity(leaf) and hasattr(leaf, "__dict__"):
+    if is_keyed_by_identity(leaf):
         return Ellipsis, id(leaf)
     if (key := static_key(leaf)) is None:
         raise TraceError(

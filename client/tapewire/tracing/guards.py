@@ -15,7 +15,7 @@ MISSING: Any = object()
 Reader = Callable[[Any, Any], Any]
 
 
-def _weakly(value: Any) -> Callable[[], Any]:
+def weakly(value: Any) -> Callable[[], Any]:
     """A cached trace must not keep a model alive."""
     try:
         return weakref.ref(value)
@@ -36,9 +36,9 @@ class Guard:
     __slots__ = ("_holder", "_key", "_read", "_slot", "_value", "label", "place", "was_empty")
 
     def __init__(self, read: Reader, holder: Any, slot: Any, value: Any, label: str) -> None:
-        self._read, self._holder, self._slot, self.label = read, _weakly(holder), slot, label
+        self._read, self._holder, self._slot, self.label = read, weakly(holder), slot, label
         self._key = _value_key(value)
-        self._value = _weakly(value) if self._key is None else lambda: value
+        self._value = weakly(value) if self._key is None else lambda: value
         self.place = (read, id(holder), slot)
         self.was_empty = value is None or value is MISSING
 
@@ -79,7 +79,7 @@ class ArrayGuard:
 class Alive(NamedTuple):
     """An argument whose `id` is in the trace's key has not been collected."""
 
-    reference: weakref.ref[Any]
+    reference: Callable[[], Any]
     label: str
 
     def holds(self) -> bool:

@@ -20,7 +20,7 @@ from tapewire.core.values import host_array, type_of
 from tapewire.ir.types import TensorType
 from tapewire.tracing import containers, reach
 from tapewire.tracing.arguments import Arguments, is_keyed_by_identity
-from tapewire.tracing.guards import Alive, Check
+from tapewire.tracing.guards import Alive, Check, weakly
 
 _LARGE = 1024 * 1024  # bytes that take about as long to compare as a call takes
 
@@ -110,7 +110,7 @@ def trace_call(
     before = reach.Reach(f, objects)
     program = stage(trace, getattr(f, "__name__", "function"), run)
     after = reach.Reach(f, objects)
-    alive = [Alive(weakref.ref(x), label) for x, label in objects if is_keyed_by_identity(x)]
+    alive = [Alive(weakly(x), label) for x, label in objects if is_keyed_by_identity(x)]
     fixed = [(i, static_key(leaves[i])) for i in arguments.numbers if i not in changing]
     checks = [*alive, *reach.lasting(before, after)]
     return Entry(program, fixed, numbers, scalars, loose, changed, checks, _remarks(after))

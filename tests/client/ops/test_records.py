@@ -1,0 +1,70 @@
+import numpy as np
+import pytest
+
+import tapewire as tw
+from tapewire.core.table import TABLE
+from tests.support.oracles import assert_same, check_gradients
+from tests.support.records import RECORDS
+
+
+def over(records):
+    return pytest.mark.parametrize("record", records, ids=[x.name for x in records])
+
+
+def copies(arrays):
+    return [x.copy() for x in arrays]
+
+
+def has_gradient(record):
+    args = record.arguments()
+    results = tw.tree.leaves(record.function(*args))
+    floats = [[np.result_type(x) == np.float64 for x in group] for group in (args, results)]
+    return record.smooth and all(map(any, floats))
+
+
+@over(RECORDS)
+def test_a_traced_function_gives_numpys_result_and_changes(device, record):
+    ours, theirs = record.arguments(), record.arguments()
+    assert_same(tw.function(record.function)(*ours), record.function(*theirs))
+    assert_same(ours, theirs)
+
+
+@over(RECORDS)
+@pytest.mark.parametrize("dtype", ["float64", "float32", "float16"])
+def test_untraced_calls_give_numpys_result_and_changes(session, record, dtype):
+    theirs = [x.astype(dtype) if x.dtype.kind == "f" else x for x in record.arguments(1)]
+    ours = [tw.asarray(x) for x in theirs]
+    assert_same(record.function(*ours), record.function(*theirs))
+    assert_same(ours, theirs)
+
+
+@over([x for x in RECORDS if x.named])
+def test_named_dims_give_numpys_result(session, record):
+    args = record.arguments(2)
+    specs = [tw.TensorSpec([n if n == 1 else f"n{n}" for n in x.shape], x.dtype) for x in args]
+    traced = tw.function(record.function, input_signature=specs)
+    assert_same(traced(*copies(args)), record.function(*copies(args)))
+
+
+@over([x for x in RECORDS if has_gradient(x)])
+@pytest.mark.parametrize("transform", [tw.function, lambda f: f], ids=["traced", "taped"])
+def test_two_derivatives_match_finite_differences(session, record, transform):
+    check_gradients(record.function, record.arguments(), transform=transform)
+
+
+@over([x for x in RECORDS if has_gradient(x)])
+def test_gradients_match_finite_differences_on_every_device(device, record):
+    check_gradients(record.function, record.arguments(), order=1)
+
+
+def test_every_numpy_function_in_the_table_has_a_record(session, monkeypatch):
+    unused = {key for key in TABLE if not isinstance(key, str)}
+
+    def noting(key, lowering):
+        return lambda *args, **kwargs: (unused.discard(key), lowering(*args, **kwargs))[1]
+
+    for key in unused:
+        monkeypatch.setitem(TABLE, key, noting(key, TABLE[key]))
+    for record in RECORDS:
+        tw.function(record.function).trace(*record.arguments())
+    assert not unused

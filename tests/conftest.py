@@ -1,0 +1,92 @@
+"""Servers for the tests. `session` is on the CPU; `device` repeats a test on each kind of device."""
+
+import contextlib
+import os
+import uuid
+
+import httpx
+import pytest
+
+import tapewire as tw
+from tests.support import cupy_stand_in, nvrtc, servers
+
+pytest.register_assert_rewrite("tests.support.oracles")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def cache_dir(request):
+    """Compiled kernels last from run to run, but stay out of the user's own cache."""
+    path = request.config.cache.mkdir("kernels")
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith("TAPEWIRE_")]:
+            patch.delenv(name)
+        patch.setenv("XDG_CACHE_HOME", str(path))
+        yield path
+
+
+@pytest.fixture(scope="session")
+def servers_by_kind(cache_dir):
+    running = {}
+
+    def start(kind):
+        if kind == "cpu":
+            return servers.in_thread(devices="cpu:0,cpu:1")
+        inspect = nvrtc.compile_for_cards if kind == "nvrtc" else None
+        cupy = None if kind == "card" else cupy_stand_in.module(cache_dir, inspect_source=inspect)
+        return servers.in_thread(cupy, devices="gpu:0,cpu:0", gpu_memory=0.5)
+
+    def get(kind):
+        if kind not in running:
+            running[kind] = stack.enter_context(start(kind))
+        return running[kind]
+
+    with contextlib.ExitStack() as stack:
+        yield get
+
+
+@pytest.fixture
+def server(servers_by_kind):
+    return servers_by_kind("cpu")
+
+
+@pytest.fixture
+def session(server):
+    with tw.connect(server.url) as session:
+        yield session
+
+
+@pytest.fixture(
+    params=[
+        "cpu",
+        "stand-in",
+        pytest.param("nvrtc", marks=pytest.mark.toolkit),
+        pytest.param("card", marks=pytest.mark.gpu),
+    ]
+)
+def device_server(request, servers_by_kind):
+    return servers_by_kind(request.param)
+
+
+@pytest.fixture
+def device(device_server):
+    """A session whose default device is of each kind in turn."""
+    with tw.connect(device_server.url) as session:
+        yield session
+
+
+@pytest.fixture
+def http(server):
+    with httpx.Client(base_url=server.url, trust_env=False, timeout=30) as client:
+        yield client
+
+
+@pytest.fixture
+def name():
+    """For a feed or a variable, which outlive a session."""
+    return f"test-{uuid.uuid4().hex[:12]}"
+
+
+@pytest.fixture
+def backend(device_server):
+    """The server's own device object, of each kind in turn."""
+    return device_server.runtime.device(None)

@@ -1,0 +1,92 @@
+import json
+
+import numpy as np
+import pytest
+
+import tapewire as tw
+from tapewire.ir import definition
+from tapewire_service.devices.cpu import CpuDevice
+from tapewire_service.kernels.interpreter import interpret
+from tests.support.graphs import graph_of, random_function, run_on
+from tests.support.oracles import assert_same
+
+X = np.linspace(-3, 3, 4096, dtype=np.float32).reshape(64, 64)
+
+
+def gelu(x):
+    return 0.5 * x * (1 + np.tanh(0.7978845608 * (x + 0.044715 * x**3)))
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_a_plan_gives_what_the_interpreter_and_numpy_give(backend, seed):
+    f, args = random_function(seed), [*np.random.default_rng(seed).normal(size=(3, 33, 33))]
+    graph = graph_of(f, *args)
+    assert_same(interpret(graph, args), f(*args), ulps=256)
+    found, _ = run_on(backend, graph, args)
+    assert_same(found, interpret(graph, args), ulps=256)
+    assert all(x.flags.c_contiguous for x in found)
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        gelu,
+        tw.grad(lambda x: gelu(x).sum()),
+        lambda x: np.where(x.T > 0, x[::-1] * x[0], x[:, :1]),
+        lambda x: (np.exp(x) + 1, np.exp(x) * 2)[0] * np.exp(x),
+    ],
+)
+def test_an_elementwise_chain_is_one_kernel_with_no_intermediates(backend, f):
+    _, plan = run_on(backend, graph_of(f, X), [X])
+    assert (plan.kernels, plan.peak_bytes) == (1, X.nbytes)
+
+
+def test_a_value_that_is_read_through_a_view_is_stored_first(backend):
+    def f(x):
+        h = x * x + 1
+        return h * h.T + h
+
+    (found,), plan = run_on(backend, graph_of(f, X), [X])
+    assert plan.kernels == 2
+    assert_same(found, f(X), exact=True)
+
+
+def test_a_long_chain_frees_as_it_goes(backend):
+    def f(x):
+        for _ in range(500):
+            x = x * 0.5 + 1
+        return x
+
+    (found,), plan = run_on(backend, graph_of(f, X), [X])
+    assert_same(found, f(X), exact=True)
+    assert plan.peak_bytes == 2 * X.nbytes
+
+
+def test_a_small_result_does_not_keep_its_base_alive(server):
+    (found,), _ = run_on(server.runtime.device(None), graph_of(lambda x: (x + 1)[:1], X), [X])
+    assert found.base is None
+
+
+def test_no_text_of_a_client_reaches_generated_source(backend):
+    text = tw.function(gelu).trace(tw.TensorSpec(X.shape, X.dtype, "x")).definition.to_json()
+    hostile = json.dumps('PAYLOAD"); */ import os #')
+    graph = definition.from_json(text.replace('"x"', hostile).replace('"v1"', '"PAYLOAD"'))._graph
+    (found,), plan = run_on(backend, graph, [X])
+    assert "PAYLOAD" not in plan.source
+    assert_same(found, gelu(X))
+
+
+def test_kernels_are_cached_on_disk_and_serve_every_size(tmp_path):
+    device = CpuDevice(0, tmp_path)
+    run_on(device, graph_of(gelu, X), [X])
+    files = set(tmp_path.iterdir())
+    _, plan = run_on(device, graph_of(gelu, X[:40]), [X[:40]])
+    assert (plan.kernels, set(tmp_path.iterdir())) == (1, files)
+
+
+def test_without_a_compiler_the_cpu_runs_on_numpy_and_says_so_once(tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("CC", str(tmp_path / "missing"))
+    devices = [CpuDevice(i, tmp_path) for i in range(2)]
+    (found,), plan = run_on(devices[1], graph_of(gelu, X), [X])
+    assert_same(found, gelu(X))
+    assert (plan.kernels, caplog.text.count("without fused kernels")) == (0, 1)

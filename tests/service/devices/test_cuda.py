@@ -1,0 +1,88 @@
+import inspect
+
+import numpy as np
+import pytest
+
+import tapewire as tw
+from tapewire_service.devices import discovery
+from tests.support import cupy_stand_in, nvrtc, servers
+from tests.support.oracles import assert_same
+
+NAN = np.nan
+
+
+@pytest.mark.parametrize(
+    ("f", "args"),
+    [
+        (lambda x: x.sum(), [np.full(5000, 1, np.float16)]),
+        (
+            lambda x: (x.argmax(1), x.argmin(1), x.max(1)),
+            [np.array([[1, NAN, 5, NAN], [2, 7, 7, 2]])],
+        ),
+        (lambda x, y: (x // y, x % y), [np.array([1.0, 1.0]), np.array([0.1, np.inf])]),
+        (
+            lambda x, i, v: (x.__setitem__(i, v), x),
+            [np.zeros(2), np.array([1, 1, 1]), np.arange(3.0)],
+        ),
+        (lambda x: x @ x, [np.arange(18, dtype=np.float16).reshape(2, 3, 3)]),
+    ],
+)
+def test_where_cupy_differs_numpy_rules(device, f, args):
+    assert_same(tw.function(f)(*[x.copy() for x in args]), f(*args), exact=True)
+
+
+def test_a_kernel_covers_more_elements_than_it_has_threads(device):
+    size = 256 * 2**16 + 3
+    x = np.broadcast_to(tw.asarray(np.int8(1)), (size,)) + tw.asarray(np.int8(1))
+    assert (int(x.min()), int(x.max())) == (2, 2)
+
+
+def test_every_card_is_used_and_each_has_a_limited_pool(cache_dir):
+    cupy = cupy_stand_in.module(cache_dir, cards=2)
+    with servers.in_thread(cupy, gpu_memory=0.001) as server, tw.connect(server.url) as session:
+        assert session.devices() == ["gpu:0", "gpu:1"]
+        block = np.ones(1_500_000, np.uint8)
+        first = tw.wait(tw.asarray(block))
+        with pytest.raises(tw.ResourceExhausted):
+            tw.wait(tw.asarray(block))
+        with tw.device("gpu:1"):
+            second = tw.wait(tw.asarray(block))
+        del first
+        assert int(tw.asarray(block)[0] + second[0]) == 2
+
+
+def test_a_gpu_that_is_not_there_is_an_error(cache_dir):
+    with pytest.raises(tw.NotFound, match="gpu:999"):
+        discovery.open_devices(["gpu:999"], cache_dir, 0.5)
+
+
+@pytest.mark.toolkit
+def test_the_stand_in_offers_only_what_the_installed_cupy_has():
+    import cupy
+    from cupy_backends.cuda.api import runtime
+
+    for owner, table in ((cupy, cupy_stand_in.FUNCTIONS), (cupy.ndarray, cupy_stand_in.METHODS)):
+        for name, keywords in table.items():
+            member = getattr(owner, name)
+            try:
+                signature = str(inspect.signature(member))
+            except ValueError:
+                signature = ""
+            assert all(x in signature + member.__doc__.split("\n")[0] for x in keywords), name
+    stand_in = cupy_stand_in.module(None)
+    for ours, theirs in (
+        (stand_in, cupy),
+        (stand_in.cuda, cupy.cuda),
+        (stand_in.cuda.runtime, runtime),
+        (stand_in.add, cupy.add),
+    ):
+        assert {x for x in vars(ours) if not hasattr(theirs, x)} == set()
+    assert {"malloc", "set_limit"} <= set(dir(cupy.cuda.MemoryPool))
+    assert "non_blocking" in inspect.signature(cupy.cuda.Stream).parameters
+    assert issubclass(cupy.cuda.memory.OutOfMemoryError, MemoryError)
+
+
+@pytest.mark.toolkit
+def test_the_nvrtc_check_refuses_what_is_not_cuda():
+    with pytest.raises(AssertionError, match="undefined"):
+        nvrtc.compile_for_cards("__global__ void f(float *x) { *x = INFINITY_; }", ())
