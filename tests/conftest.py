@@ -1,4 +1,4 @@
-"""Servers for the tests. `session` is on the CPU; `device` repeats a test on each kind of device."""
+"""Servers for the tests. `session` is on the CPU; `device` repeats a test on each kind."""
 
 import contextlib
 import os

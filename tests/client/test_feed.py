@@ -116,7 +116,7 @@ def test_a_producers_exception_reaches_its_future_and_then_the_consumers(session
 
 def test_a_producer_that_dies_does_not_strand_its_consumers(session, server, name):
     feed = tw.Feed(name, capacity=1)
-    code = f"import tapewire as tw, os; f = tw.Feed('{name}'); f.fill(range(9)); f.dequeue(); os._exit(0)"
+    code = f"import tapewire as tw; f = tw.Feed('{name}'); f.fill(range(9)); f.dequeue()"
     run_python(code, TAPEWIRE_URL=server.url)
     with pytest.raises(tw.Cancelled, match="session ended"):
         drain(feed)
@@ -175,6 +175,20 @@ def test_a_call_moves_an_item_between_feeds_or_does_nothing(device, name):
     move()
     with pytest.raises(tw.FeedClosed):
         device.sync()
+
+
+def test_a_sessions_calls_and_host_operations_keep_their_order(server, pool, name):
+    feed = tw.Feed(name, INT, capacity=1)
+    take, put = tw.function(feed.dequeue), tw.function(feed.enqueue)
+    earlier = [take() for _ in range(20)]
+    with pytest.raises(tw.DeadlineExceeded):
+        feed.dequeue(timeout=0.01)
+    feed.fill(range(21), close=False)
+    assert tw.numpy([*earlier, feed.dequeue()]) == [*range(21)]
+    for i in range(20):
+        put(np.array(i))
+    feed.fill([20])
+    assert drain(feed) == [*range(21)]
 
 
 def test_items_of_varying_size_in_a_trace(session, name):

@@ -78,7 +78,7 @@ def test_stats_count_tensors_and_traffic(session):
 
 
 def test_a_killed_client_leaves_nothing_behind(server):
-    code = "import os, numpy as np, tapewire as tw; x = tw.wait(tw.asarray(np.ones(10**6))); os._exit(0)"
+    code = "import os, tapewire as tw; x = tw.wait(tw.asarray([1.0] * 10**5)); os._exit(0)"
     before, sessions = server.runtime.meter.bytes, len(server.runtime.sessions)
     assert run_python(code, TAPEWIRE_URL=server.url).returncode == 0
     until(lambda: len(server.runtime.sessions) <= sessions and server.runtime.meter.bytes <= before)

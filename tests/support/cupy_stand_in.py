@@ -17,14 +17,18 @@ from tests.support import cuda_on_host
 # name -> the keyword arguments that it takes
 FUNCTIONS = {
     **dict.fromkeys(("where", "isnan", "broadcast_to", "matmul", "stack", "full"), ()),
-    **{"concatenate": ("axis",), "arange": ("dtype",), "empty": (), "asarray": ("order",)},
+    "concatenate": ("axis",),
+    "arange": ("dtype",),
+    "empty": (),
+    "asarray": ("order",),
     "asnumpy": (),
 }
 METHODS = {
     **dict.fromkeys(("reshape", "transpose", "copy"), ()),
     **dict.fromkeys(("sum", "prod", "cumsum", "max", "min", "any", "take"), ("axis",)),
     **dict.fromkeys(("argmax", "argmin"), ("axis",)),
-    **{"astype": ("order", "copy"), "argsort": ("kind",)},
+    "astype": ("order", "copy"),
+    "argsort": ("kind",),
 }
 ATOMIC_DTYPES = ("int32", "int64", "uint32", "uint64", "float16", "float32", "float64")
 FREE_BYTES = 2 * 1024**3

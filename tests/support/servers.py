@@ -48,7 +48,8 @@ def in_process(*flags, **environment):
         try:
             process.log = ""
             while not (found := re.search(r"Serving on (\S+)", process.log)):
-                assert (line := process.stderr.readline()), process.log
+                line = process.stderr.readline()
+                assert line, process.log
                 process.log += line
             process.url = found[1]
             yield process

@@ -142,13 +142,18 @@ class Lane:
             self._wake.wait(min(limits, default=None))
             self._wake.clear()
 
-    async def reach(self, promise: Promise) -> None:
-        """Wait for a job of this lane, but only for as long as the lane is not held by a feed."""
+    async def reach(self, promise: Promise, despite: Callable[[Claim], bool] | None = None) -> None:
+        """Wait for a job of this lane, but give up if a feed holds the lane, unless `despite`."""
+
+        def is_held() -> bool:
+            claim = self._claim
+            return claim is not None and not claim.decided and not (despite and despite(claim))
+
         signal = Signal()
         self._watchers.add(signal.set)
         promise.when_settled(signal.set)
         try:
-            while not promise.settled and ((claim := self._claim) is None or claim.decided):
+            while not promise.settled and not is_held():
                 await signal.wait()
         finally:
             self._watchers.discard(signal.set)

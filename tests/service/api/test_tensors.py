@@ -104,7 +104,7 @@ def test_an_upload_that_is_dropped_halfway_leaves_nothing(http, held, url):
 
     with socket.create_connection((http.base_url.host, http.base_url.port)) as raw:
         raw.sendall(
-            f"PUT {url} HTTP/1.1\r\nHost: {http.base_url.host}\r\nContent-Length: {len(body)}\r\n\r\n".encode()
+            f"PUT {url} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n".encode()
             + body[:999]
         )
         until(live_bytes)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import asyncio
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from tapewire.errors import Cancelled, InvalidValue, NotFound
+from tapewire.errors import Cancelled, DeadlineExceeded, InvalidValue, NotFound, quote
 from tapewire.lru import Lru
 from tapewire.wire import commands as c
 from tapewire.wire.replies import Done
@@ -15,7 +16,7 @@ from tapewire_service.api import bodies
 from tapewire_service.api.stream.outbox import Outbox
 from tapewire_service.api.stream.tensors import look_up, resolve
 from tapewire_service.runtime import feeding
-from tapewire_service.runtime.feeds import Feed, Item, parse_spec
+from tapewire_service.runtime.feeds import Claim, Feed, Item, parse_spec
 from tapewire_service.runtime.promise import Promise, all_settled
 from tapewire_service.runtime.session import Session, expect
 from tapewire_service.runtime.state import Runtime
@@ -70,6 +71,27 @@ class FeedCommands:
         if last_call is not None and not last_call.settled:
             await self._session.lane.reach(last_call)
 
+    async def _in_line(
+        self, last_call: Promise | None, feed: Feed, taking: bool, timeout: float | None
+    ) -> float | None:
+        """Stay behind earlier calls that wait for the same thing. Returns the time that is left."""
+
+        def is_ahead(claim: Claim) -> bool:
+            return (feed in claim.takes, feed in claim.puts) == (taking, not taking)
+
+        await self._in_order(last_call)
+        if last_call is None or last_call.settled:
+            return timeout
+        began = time.monotonic()
+        try:
+            async with asyncio.timeout(timeout):
+                await self._session.lane.reach(last_call, is_ahead)
+        except TimeoutError:
+            raise DeadlineExceeded(
+                f"waited {timeout:g} s behind an earlier call on the feed {quote(feed.name)}"
+            ) from None
+        return timeout and max(0, timeout - (time.monotonic() - began))
+
     def _open(self, number: int, command: c.OpenFeed) -> None:
         last_call = self._last_call.get(command.name)
         spec = None if command.spec is None else parse_spec(bodies.parse(command.spec.encode()))
@@ -92,8 +114,8 @@ class FeedCommands:
         last_call = (self._last_put if timeout is None else self._last_call).get(feed.name)
 
         async def put() -> None:
-            await self._in_order(last_call)
-            left = await all_settled([x for x in operands if isinstance(x, Promise)], timeout)
+            left = await self._in_line(last_call, feed, False, timeout)
+            left = await all_settled([x for x in operands if isinstance(x, Promise)], left)
             values = [expect(resolve(x, device, session), Value) for x in operands]
             item = Item(tuple(x.buffer for x in values), command.structure)
             await feeding.enqueue(self._feeds, feed, item, left)
@@ -113,8 +135,8 @@ class FeedCommands:
         timeout, last_call = feeding.seconds(command.timeout_ms), self._last_call.get(feed.name)
 
         async def take() -> object:
-            await self._in_order(last_call)
-            how = (command.count, command.allow_partial, timeout, session.meter)
+            left = await self._in_line(last_call, feed, True, timeout)
+            how = (command.count, command.allow_partial, left, session.meter)
             async with feeding.dequeue(self._feeds, feed, *how) as item:
                 tensors = [
                     {"handle": session.keep(Value(x)), "device": x.device.name, **x.type.to_json()}

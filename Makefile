@@ -1,0 +1,41 @@
+# Every target sets up what it needs in .venv.
+PYTHON ?= python3
+CUDA ?= cuda13
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+
+.PHONY: demo test lint test-toolkit test-packaging test-gpu
+
+demo: .venv/has-demo
+	$(BIN)/python examples/digits.py
+
+test: .venv/has-test
+	$(BIN)/pytest -q
+
+lint: .venv/has-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test-toolkit: .venv/has-test .venv/has-cuda-check
+	$(BIN)/pytest -q -m toolkit
+
+test-packaging: .venv/has-test
+	$(BIN)/pytest -q -m packaging
+
+test-gpu: .venv/has-test
+	@nvidia-smi -L || { echo "make test-gpu needs an NVIDIA card, and found none" >&2; exit 1; }
+	$(INSTALL) --editable ".[$(CUDA)]"
+	$(BIN)/pytest -q -m gpu
+
+.venv/ready: pyproject.toml constraints.txt
+	@$(PYTHON) -c "import sys; sys.version_info < (3, 11) and sys.exit('Python 3.11 or later is needed: make PYTHON=...')"
+	$(PYTHON) -m venv .venv
+	$(INSTALL) "pip>=25.1"
+	$(INSTALL) --editable .
+	@touch $@
+
+.venv/has-%: .venv/ready
+	$(INSTALL) --group $*
+	@touch $@

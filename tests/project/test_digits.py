@@ -1,0 +1,37 @@
+import re
+
+import numpy as np
+
+from examples import digits
+from tests.support.oracles import assert_same
+from tests.support.servers import run_python
+
+
+def by_hand(images, labels, steps):
+    p = digits.initial_weights()
+    velocity = dict.fromkeys(p, 0)
+    for x, y in digits.batches(images, labels, steps):
+        h = np.tanh(x @ p["w1"] + p["b1"])
+        dz = np.exp(h @ p["w2"] + p["b2"])
+        dz /= dz.sum(axis=1, keepdims=True)
+        dz[np.arange(len(y)), y] -= 1
+        dz /= len(y)
+        dh = dz @ p["w2"].T * (1 - h * h)
+        gradients = {"w1": x.T @ dh, "b1": dh.sum(0), "w2": h.T @ dz, "b2": dz.sum(0)}
+        for name, gradient in gradients.items():
+            velocity[name] = digits.MOMENTUM * velocity[name] + gradient
+            p[name] -= digits.RATE * velocity[name]
+    return p
+
+
+def test_training_gives_the_weights_that_numpy_gives_by_hand(device):
+    training, _ = digits.load()
+    assert_same(digits.train(*training, 100), by_hand(*training, 100), ulps=64)
+
+
+def test_the_demo_reaches_its_accuracy_on_fused_kernels():
+    done = run_python("from examples import digits; digits.main()", timeout=110)
+    report = dict(re.findall(r"^(\w+).*?: ([\w:.,]+)", done.stdout, re.M))
+    assert float(report["Accuracy"]) >= 96, done.stderr
+    assert int(report["Fused"].replace(",", "")) >= digits.STEPS
+    assert report["Device"] in ("cpu:0", "gpu:0")

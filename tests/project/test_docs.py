@@ -1,0 +1,45 @@
+import os
+import re
+import subprocess
+
+import pytest
+
+from tapewire.ir import definition
+from tests.support import servers
+from tests.support.docs import blocks, printed
+from tests.support.servers import ROOT
+
+PAGES = ["README.md", *sorted(f"docs/{x.name}" for x in (ROOT / "docs").glob("*.md"))]
+
+
+@pytest.mark.parametrize("page", [x for x in PAGES if blocks(x, "python")])
+def test_the_python_prints_what_it_says(page):
+    code = blocks(page, "python")
+    done = servers.run_python(code)
+    assert (done.stderr, done.stdout.splitlines()) == ("", printed(code))
+
+
+def test_the_curl_walk_through_prints_what_it_says(server):
+    script = blocks("docs/http.md", "sh")
+    environment = os.environ | {"TAPEWIRE_URL": server.url}
+    done = subprocess.run(
+        ["sh", "-ec", script], env=environment, capture_output=True, text=True, timeout=60
+    )
+    assert (done.returncode, done.stdout.strip().splitlines()) == (
+        0,
+        re.findall(r"^# (.*)", script, re.M),
+    )
+
+
+def test_the_example_def_is_valid():
+    assert definition.from_json(blocks("docs/def-format.md", "json"))._name == "layer"
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]+)#?([^)]*)\)", (ROOT / page).read_text()):
+        target = (ROOT / page).parent / path
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
+            assert anchor in [x.lower().replace(" ", "-") for x in headings]

@@ -1,0 +1,17 @@
+"""The public surface changes only on purpose."""
+
+import inspect
+
+import tapewire as tw
+
+NAMES = """
+Cancelled DeadlineExceeded Error Feed FeedClosed GradientTape InvalidArgument NotFound
+ResourceExhausted Session SessionLost Tensor TensorSpec TraceError Unauthenticated Unavailable
+Variable asarray connect device function grad numpy stop_gradient tree value_and_grad vjp wait
+"""
+
+
+def test_the_exports():
+    assert sorted(tw.__all__) == sorted(NAMES.split())
+    assert tw.tree.__all__ == ["leaves", "map"]
+    assert all(inspect.getdoc(getattr(tw, name)) for name in tw.__all__)
