@@ -4,10 +4,13 @@ CUDA ?= cuda13
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint test-toolkit test-packaging test-gpu
+.PHONY: demo examples test lint test-toolkit test-packaging test-gpu
 
 demo: .venv/has-demo
 	$(BIN)/python examples/digits.py
+
+examples: .venv/has-examples
+	$(BIN)/python examples/lynx_hare.py
 
 test: .venv/has-test
 	$(BIN)/pytest -q

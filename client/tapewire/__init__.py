@@ -4,6 +4,7 @@ The names in `__all__` are the public API. The submodules, except `tree`, are pr
 """
 
 from tapewire import tree
+from tapewire.control import cond, scan, while_loop
 from tapewire.core.context import device
 from tapewire.core.reading import numpy, wait
 from tapewire.core.specs import TensorSpec
@@ -23,9 +24,10 @@ from tapewire.errors import (
 )
 from tapewire.feed import Feed
 from tapewire.ops.creation import asarray
+from tapewire.ops.indexing import dynamic_slice
 from tapewire.remote.session import Session, connect
 from tapewire.tape import GradientTape, grad, stop_gradient, value_and_grad, vjp
-from tapewire.tracing import function
+from tapewire.tracing import checkpoint, custom_gradient, function
 from tapewire.variable import Variable
 
 __all__ = [
@@ -47,14 +49,20 @@ __all__ = [
     "Unavailable",
     "Variable",
     "asarray",
+    "checkpoint",
+    "cond",
     "connect",
+    "custom_gradient",
     "device",
+    "dynamic_slice",
     "function",
     "grad",
     "numpy",
+    "scan",
     "stop_gradient",
     "tree",
     "value_and_grad",
     "vjp",
     "wait",
+    "while_loop",
 ]

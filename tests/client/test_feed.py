@@ -229,3 +229,38 @@ def test_what_cannot_be_traced_says_so(session, name):
     ):
         with pytest.raises(tw.TraceError):
             tw.function(f)()
+
+
+@pytest.mark.parametrize("count", [50, 9000])
+def test_a_producer_may_compute_while_calls_wait_for_it(session, name, count):
+    feed, data, offset = tw.Feed(name, INT), tw.asarray([1, 2]), tw.Variable(10)
+    step = tw.function(feed.dequeue)
+    first = step()
+    feed.enqueue(offset.assign_add(1))
+    feed.fill(data[i % 2] * 2 + int(data[0]) if i % 25 == 0 else 0 for i in range(count))
+    results = [step() for _ in range(count)]
+    assert tw.numpy([first, *results[:50:25], results[-1]]) == [11, 3, 5, 0]
+
+
+def test_a_late_consumer_does_not_hide_the_end_from_the_others(server, session, name):
+    feed = tw.Feed(name)
+    feed.fill([1]).result()
+    feed.dequeue()
+    with tw.connect(server.url):
+        late = tw.Feed(name)
+        assert drain(feed) == []
+        late.fill([2]).result()
+    assert drain(feed) == [2]
+
+
+def test_a_failure_is_not_taken_for_a_short_last_batch(session, name):
+    feed = tw.Feed(name)
+    feed.fill(1 // k for k in (1, 0)).exception()
+    with pytest.raises(tw.Cancelled, match="ZeroDivisionError"):
+        feed.dequeue_many(2)
+
+
+def test_a_consumer_may_come_before_the_producers(session, name):
+    consumer, producer = tw.Feed(name), tw.Feed(name, producers=2)
+    producer.fill([1]).result(), producer.fill([2])
+    assert drain(consumer) == [1, 2]

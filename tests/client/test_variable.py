@@ -113,3 +113,36 @@ def test_a_copy_is_another_variable(session):
 def test_creating_one_in_a_trace_is_refused(session):
     with pytest.raises(tw.TraceError, match="create a variable"):
         tw.function(lambda: tw.Variable(1.0))()
+
+
+def test_setting_a_row_does_not_copy_the_variable(device):
+    cache = tw.Variable(np.zeros((1000, 100)))
+
+    @tw.function
+    def put(i, row):
+        cache[i] = row
+        return cache[i - 1].sum()
+
+    sums = [put(i, np.full(100, i + 1.0)) for i in range(5)]
+    assert tw.numpy(sums) == [0, 100, 200, 300, 400]
+    assert device.stats()["peak_bytes"] < 1.1 * cache.nbytes
+
+
+def test_a_change_in_place_is_undone_on_failure_and_unseen_by_earlier_readers(device):
+    v = tw.Variable(np.zeros((3, 2)))
+
+    @tw.function
+    def put(i, j):
+        v[i] = 1
+        v[:, 0] += 1
+        v[[0, 0]] = 5
+        v[j] += 1
+
+    put(np.array(0), np.array(3))
+    with pytest.raises(IndexError):
+        device.sync()
+    assert not v.numpy().any()
+    for take in (tw.asarray, lambda v: v.reshape(-1)):
+        before, expected = take(v), v.numpy()
+        put(np.array(1), np.array(2))
+        assert before.numpy().tobytes() == expected.tobytes() != v.numpy().tobytes()

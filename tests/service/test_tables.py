@@ -1,6 +1,7 @@
+from tapewire.ir.control import NESTING
 from tapewire.ir.elementwise import ELEMENTWISE
 from tapewire.ir.ops import OPS
-from tapewire_service.autodiff.reverse import RULES
+from tapewire_service.autodiff.reverse import NESTED_RULES, RULES
 from tapewire_service.autodiff.structural import JOINT_RULES
 from tapewire_service.compiler.expressions import EXPRESSIONS
 from tapewire_service.kernels.table import KERNELS
@@ -11,7 +12,7 @@ WITHOUT_GRADIENT = {"constant", "dim", "iota", "argmax", "argmin", "stop_gradien
 
 
 def test_every_op_has_a_kernel():
-    assert KERNELS.keys() == OPS.keys() - EXPANDED
+    assert KERNELS.keys() == OPS.keys() - EXPANDED - NESTING
 
 
 def test_every_elementwise_op_has_an_expression_for_each_kind_of_dtype():
@@ -21,7 +22,11 @@ def test_every_elementwise_op_has_an_expression_for_each_kind_of_dtype():
 
 def test_every_op_from_floats_to_floats_has_a_gradient_rule():
     discrete = {op for op, row in ELEMENTWISE.items() if row.predicate or "f" not in row.kinds}
-    assert {*RULES, *JOINT_RULES} == OPS.keys() - discrete - WITHOUT_GRADIENT - EXPANDED
+    assert {
+        *RULES,
+        *JOINT_RULES,
+        *NESTED_RULES,
+    } == OPS.keys() - discrete - WITHOUT_GRADIENT - EXPANDED
 
 
 def test_the_docs_give_every_op_and_its_attrs():

@@ -162,6 +162,8 @@ class ndarray:
     def __getattr__(self, name):
         if name in ("shape", "dtype", "size", "ndim", "nbytes", "flags"):
             return getattr(self.data, name)
+        if name == "base":  # a view's holders are those of its memory
+            return self.data if self.data.base is None else self.data.base
         if name == "T":
             return self.transpose()
         if name not in METHODS:

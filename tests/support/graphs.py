@@ -4,6 +4,7 @@ import numpy as np
 
 import tapewire as tw
 from tapewire_service.autodiff.reverse import expand
+from tapewire_service.compiler.supervisor import Supervisor
 
 LAYER = {
     "format": 1,
@@ -27,7 +28,7 @@ def graph_of(f, *args):
 def run_on(device, graph, arrays):
     """The outputs, and the plan that gave them."""
     plan = device.compile(graph, {})
-    outputs = device.run(plan, [device.from_host(x) for x in arrays])
+    outputs = device.run(plan, [device.from_host(x) for x in arrays], Supervisor())
     return [device.to_host(x) for x in outputs], plan
 
 

@@ -166,6 +166,7 @@ record("np.split(x, 2, axis=1), np.split(x, [1, 2]), np.array_split(x, 3, -1)", 
 record("np.unstack(x, axis=1), list(x)", M, named=False)
 
 # Indexing
+record("x[1:] - x[:-1], x[:, 2:] * x[:, :-2], x[-2:] + x[:2], x[:, : y.shape[0]] * y", M, real(2))
 record("x[1], x[-1, 2], x[..., 0], x[None, :, None], x[()], x[1, 2, 3]", CUBE)
 record("x[1:], x[:-1, ::2], x[::-1, 3:0:-2], x[5:], x[-9:9], x[2:1]", M)
 record("x[y], x[:, y], x[y, y], x[y[:, None], y], x[[2, 0, 2, -1]]", M, ints(5, low=-3))
@@ -180,6 +181,8 @@ record("np.take(x, y * 9 - 5, 0, mode='clip')", M, ints(5))
 record("np.take_along_axis(x, y, 1), np.take_along_axis(x, y[0], None)", M, ints(3, 2))
 
 # Changing in place
+record("x[:, y] = z; x[y] += x[y - 1]; x[y, y] *= 2; x[1:, y[()]][0] = 5; x", M, ints(), real(3))
+record("row = x[y[()]]; x += 1; row, x[None, ..., y, [0, 1]]", CUBE, ints(high=2, dtype="int32"))
 record("x[1:] = y; x", M, real(4))
 record("x[y] = z; x", M, ints(6), real(6, 4))
 record("x[y, 1:3] += 1; x", M, ints(6))

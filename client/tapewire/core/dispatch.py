@@ -80,7 +80,7 @@ class Lowering:
         return result if out is None else out
 
     def _record(self, trace: Trace, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        start, out = len(trace.sites), kwargs.get("out")
+        start, out = len(trace.builder.nodes), kwargs.get("out")
         kwargs = {key: value for key, value in kwargs.items() if key != "out"}
         try:
             returned = self._function(*args, **kwargs)
@@ -134,7 +134,7 @@ class Lowering:
                 takes_numbers and isinstance(leaf, np.integer)
             ):
                 leaves[i] = host_array(leaf)
-                keys.append(type_of(leaves[i]))
+                keys.append((type_of(leaves[i]),))
             elif takes_numbers and (kind is float or kind is int):
                 numbers.append(leaf)
                 keys.append(kind)
@@ -168,10 +168,11 @@ class Lowering:
                 if identity(leaf) not in trace.shadows:
                     trace.shadow(source, leaf._type, leaf)
                 return leaf
-            if isinstance(leaf, Tensor | np.ndarray):
-                return trace.shadow(
-                    source, leaf._type if isinstance(leaf, Tensor) else type_of(leaf)
-                )
+            if isinstance(leaf, Tensor):
+                return trace.shadow(source, leaf._type)
+            if isinstance(leaf, np.ndarray):
+                tensor = trace.shadow(source, type_of(leaf))
+                return tensor if leaf.ndim else trace.zero_dim.setdefault(id(tensor), tensor)
             if takes_numbers and type(leaf) in (float, int):
                 return trace.host.argument(trace, leaf, source.label)
             return leaf
@@ -197,12 +198,13 @@ def _steps(trace: Trace, name: str, parent: str, start: int) -> tuple[views.Step
     """The view ops that lead from `parent` to `name`, or None if anything else is among them."""
     steps = []
     while name != parent:
-        if (at := trace.made_at.get(name, -1)) < start or trace.builder.nodes[at].op not in VIEWS:
+        if (at := trace.made_at.get(name, -1)) < start:
             return None
         node = trace.builder.nodes[at]
-        name = node.inputs[0]
+        if node.op not in VIEWS and node.op != "dynamic_slice":
+            return None
+        name, starts = node.inputs[0], tuple(map(trace.tensor, node.inputs[1:]))
         if node.attrs:
-            steps.append(
-                views.Step(node.op, tuple(node.attrs.items()), trace.builder.types[name].shape)
-            )
+            shape = trace.builder.types[name].shape
+            steps.append(views.Step(node.op, tuple(node.attrs.items()), shape, starts))
     return tuple(reversed(steps))

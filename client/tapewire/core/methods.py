@@ -9,6 +9,7 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from tapewire.core import table
+from tapewire.core.context import context
 from tapewire.core.table import TABLE
 from tapewire.errors import UnsupportedAttribute
 
@@ -52,7 +53,9 @@ class ArrayMethods(NDArrayOperatorsMixin):
     T, mT = property(_method(np.transpose)), property(_method(np.matrix_transpose))
 
     def _is_scalar(self: Any) -> bool:
-        return not self._type.shape
+        if (trace := context.trace) is not None and not self._type.shape:
+            trace.shared.scalars_matter = True
+        return not self._type.shape and (trace is None or id(self) not in trace.zero_dim)
 
     def __pow__(self: Any, other: Any) -> Any:
         # NumPy's operator squares where it can, which for bools gives another dtype.

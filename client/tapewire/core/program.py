@@ -19,10 +19,10 @@ from tapewire.core.trace import Source
 from tapewire.core.values import Remote, host_array, type_of
 from tapewire.errors import Error, InvalidValue, TraceError, quote
 from tapewire.ir import dims, types
-from tapewire.ir.builder import specialize
 from tapewire.ir.connectivity import dependencies
 from tapewire.ir.definition import Definition
 from tapewire.ir.dtypes import HostArray
+from tapewire.ir.specialize import specialize
 from tapewire.ir.types import TensorType
 from tapewire.lru import Lru
 from tapewire.remote import session as sessions
@@ -117,16 +117,24 @@ class Program:
         for source, j in self.writes:
             _write_back(_object(source, leaves), outputs[j])
         found = []
-        for kind_, what, is_dense, base, steps in self.results:
-            if kind_ != "output":
+        for kind_, what, is_dense, _, _ in self.results:
+            if kind_ == "output":
+                found.append(
+                    Tensor._of(
+                        outputs[what], (dense and is_dense) or len(outputs[what].type.shape) < 2
+                    )
+                )
+            else:
                 found.append(slots[what] if kind_ == "number" else what)
-                continue
-            tensor = Tensor._of(
-                outputs[what], (dense and is_dense) or len(outputs[what].type.shape) < 2
-            )
-            if base is not None and isinstance(parent := _object(base, leaves), Tensor):
-                views.attach(tensor, parent, _bound_steps(steps, sizes, self._names))
-            found.append(tensor)
+        for tensor, (_, _, _, base, steps) in zip(found, self.results, strict=True):
+            parent = base and (found[base.what] if base.kind == "result" else _object(base, leaves))
+            if isinstance(parent, Tensor):
+                known = steps is not None and len(sizes) == len(self._names)
+                views.attach(
+                    tensor,
+                    parent,
+                    tuple(x.bound(sizes, outputs) for x in steps or ()) if known else None,
+                )
         return found[0] if self.structure is None else tree.unflatten(self.structure, found)
 
     def _bind(self, values: Sequence[Any]) -> dict[str, int]:
@@ -211,14 +219,6 @@ def _object(source: Source, leaves: Sequence[Any]) -> Any:
     return leaves[source.what] if source.kind == "argument" else source.what
 
 
-def _bound_steps(
-    steps: tuple[views.Step, ...] | None, sizes: Mapping[str, int], names: set[str]
-) -> tuple[views.Step, ...] | None:
-    if steps is None or len(sizes) < len(names):
-        return None
-    return tuple(step.bound(sizes) for step in steps) if sizes else steps
-
-
 def _write_back(target: Tensor | HostArray, value: Remote) -> None:
     if isinstance(target, Tensor):
         views.write(target, Tensor._of(value))
@@ -226,9 +226,12 @@ def _write_back(target: Tensor | HostArray, value: Remote) -> None:
         target[...] = Tensor._of(value).numpy()
 
 
-def check_writes(program: Program, leaves: Sequence[Any]) -> None:
+def check_writes(
+    program: Program, leaves: Sequence[Any], built_in: Sequence[HostArray] = ()
+) -> None:
     """A def sees its inputs as separate arrays, so one that it changes must be separate."""
     shared = [_object(x, leaves) for x in program.sources if x.kind in ("argument", "capture")]
+    shared += built_in
     for source, _ in program.writes:
         target = _object(source, leaves)
         if isinstance(target, Tensor):

@@ -28,6 +28,8 @@ _ON_DIMS: dict[Operator, Operator] = {
 }
 _COMPARISONS = {getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
 
+_COUNTING = {operator.add, operator.sub, operator.mul, operator.neg}
+
 
 def size_of(dim: Dim) -> Any:
     return dim if isinstance(dim, int) else Size(dim)
@@ -52,6 +54,8 @@ class _Unknown(Scalar):
 
     def _operate(self, op: Operator, *operands: Any) -> Any:
         if all(map(kind_of, operands)):
+            if op in _COUNTING and all(kind_of(x) is bool for x in operands):
+                operands = tuple(x + 0 for x in operands)  # to Python, True + True is 2
             return Weak(UFUNCS[op](*operands))
         return (
             UFUNCS[op](*operands)
@@ -62,10 +66,10 @@ class _Unknown(Scalar):
     def _refuse(self, *args: Any, **kwargs: Any) -> Any:
         raise NeedsValue(
             f"Python needs the value of {self!r}, which is known only when the function runs; "
-            "use it with NumPy functions of traced values, or give that dim a fixed size"
+            "use it with NumPy functions, tw.cond or tw.while_loop, or give a dim a fixed size"
         )
 
-    __bool__ = __int__ = __float__ = __index__ = __array__ = __round__ = _refuse
+    __bool__ = __int__ = __float__ = __index__ = __array__ = __round__ = __hash__ = _refuse
 
 
 class Size(_Unknown):
@@ -77,9 +81,6 @@ class Size(_Unknown):
 
     def __repr__(self) -> str:
         return repr(self._dim)
-
-    def __hash__(self) -> int:
-        return hash(self._dim)
 
     def _as_tensor(self, dtype: DType) -> Tensor:
         if context.trace is None:
@@ -111,7 +112,7 @@ def _compare(op: Operator, gap: Dim) -> bool | None:
 
 
 class Weak(_Unknown):
-    """What Python's arithmetic makes of a named dim, when that is no longer a dim: `1 / n`."""
+    """A loop's counter, or arithmetic on a named dim that is no longer a dim, such as `1 / n`."""
 
     __slots__ = ("_tensor",)
 
@@ -119,7 +120,12 @@ class Weak(_Unknown):
         self._tensor = tensor
 
     def __repr__(self) -> str:
-        return f"a {self._kind.__name__} computed from a named dim"
+        return f"a traced {self._kind.__name__}"
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._tensor, name)
 
     @property
     def _kind(self) -> type:

@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tapewire import tree
+from tapewire.core import naming, views
 from tapewire.core.context import entered
 from tapewire.core.numbers import Number
 from tapewire.core.program import Program, Result
 from tapewire.core.scalars import Scalar
 from tapewire.core.tensor import Tensor
-from tapewire.core.trace import Trace, identity
+from tapewire.core.trace import Source, Trace, identity
 from tapewire.errors import Error
 from tapewire.ir import dtypes
-from tapewire.ir.builder import Builder
 from tapewire.ir.definition import Definition
-from tapewire.ir.graph import Node, is_name, live_nodes
+from tapewire.ir.graph import is_name, live_nodes
 from tapewire.remote import sites
 from tapewire.wire import commands as c
 
@@ -34,7 +34,10 @@ def stage(trace: Trace, name: str, run: Callable[[], Any]) -> Program:
     """`run` makes the trace's arguments and calls the function."""
     try:
         with entered(trace):
-            return _finish(trace, name if is_name(name) else "function", run())
+            returned = run()
+            if trace.shared.refusal is not None:
+                raise trace.shared.refusal
+            return _finish(trace, name if is_name(name) else "function", returned)
     except Error as error:
         sites.locate(error, sites.last_in(error.__traceback__) or sites.here())
         raise
@@ -49,26 +52,47 @@ def as_output(trace: Trace, leaf: Any) -> Tensor | None:
     return trace.constant(leaf) if isinstance(leaf, np.ndarray | np.generic) else None
 
 
-def _result(trace: Trace, leaf: Any, outputs: list[tuple[str, str]], label: str) -> Result:
-    if type(leaf) is Number:
-        return Result("number", leaf._slot) if leaf._is_live() else Result("fixed", leaf._pin())
-    tensor = as_output(trace, leaf)
-    if tensor is None:
-        return Result("fixed", leaf)
-    outputs.append((label, trace.name(tensor)))
-    result = Result("output", len(outputs) - 1, tensor._dense)
-    view = tensor._view
-    base = view.base if view else tensor
-    for key, shadow in trace.shadows.items() if tensor.ndim else ():
-        if (
-            key == identity(base)
-            if base._is_variable
-            else shadow.tensor is base and not shadow.is_variable
-        ):
-            return result._replace(
-                base=trace.sources[shadow.input], steps=view.steps if view else ()
-            )
-    return result
+class _Results:
+    """A function's result, leaf by leaf, and the def's outputs that it takes."""
+
+    def __init__(self, trace: Trace, leaves: Sequence[Any], labels: Sequence[str]) -> None:
+        self._trace = trace
+        self.outputs: list[tuple[str, str]] = []  # (the name that it should get, its value)
+        self._bases = {
+            key if x.is_variable else id(x.tensor): trace.sources[x.input]
+            for key, x in trace.shadows.items()
+        }
+        tensors = [as_output(trace, leaf) for leaf in leaves]
+        for i, x in enumerate(tensors):
+            if x is not None and x._view is None:
+                self._bases.setdefault(id(x), Source("result", i, ""))
+        self.results = [*map(self._describe, range(len(leaves)), leaves, tensors, labels)]
+        for i, result in enumerate(self.results):
+            if result.steps and any(step.operands for step in result.steps):
+                self.results[i] = result._replace(steps=self._exported(result.steps))
+
+    def _output(self, label: str, tensor: Tensor) -> int:
+        self.outputs.append((label, self._trace.name(tensor)))
+        return len(self.outputs) - 1
+
+    def _describe(self, i: int, leaf: Any, tensor: Tensor | None, label: str) -> Result:
+        if type(leaf) is Number:
+            return Result("number", leaf._slot) if leaf._is_live() else Result("fixed", leaf._pin())
+        if tensor is None:
+            return Result("fixed", leaf)
+        result, view = Result("output", self._output(label, tensor), tensor._dense), tensor._view
+        base = self._bases.get(identity(view.base if view else tensor)) if tensor.ndim else None
+        if base is None or (base.kind == "result" and base.what == i):
+            return result
+        return result._replace(base=base, steps=view.steps if view else ())
+
+    def _exported(self, steps: Sequence[views.Step]) -> tuple[views.Step, ...] | None:
+        """A view at a traced offset needs that offset. Only a lone op's def may grow for it."""
+        if self._trace.shared.sited:
+            return None
+        return tuple(
+            x._replace(operands=tuple(self._output("start", t) for t in x.operands)) for x in steps
+        )
 
 
 def _labels(result: Any, prefix: str = "") -> list[str]:
@@ -80,9 +104,8 @@ def _labels(result: Any, prefix: str = "") -> list[str]:
 
 def _finish(trace: Trace, name: str, returned: Any) -> Program:
     leaves, structure = tree.flatten(returned)
-    outputs: list[tuple[str, str]] = []  # (the name that it should get, its value)
-    labels = _labels(returned)
-    results = [_result(trace, leaf, outputs, x) for leaf, x in zip(leaves, labels, strict=True)]
+    described = _Results(trace, leaves, _labels(returned))
+    results, outputs = described.results, described.outputs
 
     writes, updates = [], {}
     for tensor, original, is_variable in trace.shadows.values():
@@ -102,13 +125,15 @@ def _finish(trace: Trace, name: str, returned: Any) -> Program:
     inputs = [
         x for x, source in trace.sources.items() if x in used or source.kind in ("argument", "feed")
     ]
-    writer = _Writer(trace, nodes, inputs, outputs)
-    updates = {writer.names[old]: writer.names[new] for old, new in updates.items()}
+    builder, finals, names = naming.write(trace, nodes, inputs, outputs)
+    lines: list[sites.Site | None] = []
+    graph = naming.numbered(builder.finish(finals), trace.sites, lines)
+    updates = {names[old]: names[new] for old, new in updates.items()}
     position = {x: i for i, x in enumerate(inputs)}
     return Program(
-        definition=Definition(name, writer.graph, updates),
+        definition=Definition(name, graph, updates),
         sources=[trace.sources[x] for x in inputs],
-        sites=writer.sites,
+        sites=lines,
         structure=structure,
         results=results,
         writes=writes,
@@ -120,57 +145,6 @@ def _finish(trace: Trace, name: str, returned: Any) -> Program:
         puts=tuple(puts),
         sessions=[use.session for use in (*trace.takes, *trace.puts)],
         host=trace.host,
-        pins=trace.pins,
-        layout_matters=trace.writes and trace.regroups,
+        pins=trace.shared.pins,
+        layout_matters=trace.shared.writes and trace.shared.regroups,
     )
-
-
-class _Writer:
-    """Copies the live nodes under their final names, so that dead code changes no id."""
-
-    def __init__(
-        self,
-        trace: Trace,
-        nodes: Sequence[Node],
-        inputs: Sequence[str],
-        outputs: Sequence[tuple[str, str]],
-    ) -> None:
-        self._builder = builder = Builder()
-        self.names: dict[str, str] = {}
-        self.sites: list[sites.Site | None] = []
-        # Where two want one name, arguments come first, then outputs, then captures.
-        for value in inputs:
-            if trace.sources[value].kind in ("argument", "number"):
-                self.names[value] = self._claim(trace.sources[value].label, "input")
-        finals = [self._claim(label, "output") for label, _ in outputs]
-        for value in inputs:
-            if value not in self.names:
-                self.names[value] = self._claim(trace.sources[value].label, "input")
-            builder.input(self.names[value], trace.builder.types[value])
-
-        wanted = {
-            value: final for final, (_, value) in reversed([*zip(finals, outputs, strict=True)])
-        }
-        distinct = _told_apart(nodes)
-        for node in nodes:
-            operands = [self.names[x] for x in node.inputs]
-            if node.op == "identity" and node.outputs[0] not in distinct:
-                self.names[node.outputs[0]] = operands[0]
-                continue
-            names = [wanted.get(x) or builder.fresh() for x in node.outputs]
-            self.names.update(
-                zip(node.outputs, builder.add(node.op, operands, node.attrs, names), strict=True)
-            )
-            self.sites.append(trace.sites[node.origin])
-        for final, (_, value) in zip(finals, outputs, strict=True):
-            if self.names[value] != final:
-                builder.add("identity", [self.names[value]], {}, [final])
-        self.graph = builder.finish(finals)
-
-    def _claim(self, label: str, fallback: str) -> str:
-        return self._builder.reserve(label if is_name(label) else fallback)
-
-
-def _told_apart(nodes: Iterable[Node]) -> set[str]:
-    """Values that a gradient must tell from their copies."""
-    return {x for node in nodes if node.op == "gradient" for x in node.inputs}

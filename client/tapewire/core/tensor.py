@@ -64,8 +64,9 @@ class Tensor(ArrayMethods):
         if context.trace is not None and context.trace.sees(value.trace):
             raise NeedsValue(
                 f"Python needs the value of a traced {self._type}, which is known only when the "
-                "function runs. Choose between values with np.where, wrap an ndarray in tw.asarray "
-                "before you index it with a tensor, or return the value and use it outside"
+                "function runs. For `if` use tw.cond or np.where, and for `while` tw.while_loop; "
+                "wrap an ndarray in tw.asarray before you index it with a tensor; or return the "
+                "value and use it outside"
             )
         raise value.trace.leaked(value)
 
@@ -152,13 +153,32 @@ class Tensor(ArrayMethods):
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> HostArray:
         if copy is False:
             raise InvalidValue("a tensor is on a server, so an ndarray of it is always a copy")
+        if self.dtype.kind == "f" and self._may_carry_gradient():
+            raise NeedsValue(
+                "NumPy would download this tensor, and cut its gradient. Join a list of tensors "
+                "with np.stack, write `a @ t` for an ndarray's `a.dot(t)`, or call .numpy()"
+            )
         return self.numpy() if dtype is None else self.numpy().astype(dtype, copy=False)
 
+    def _may_carry_gradient(self) -> bool:
+        if isinstance(value := self._own(), Remote):
+            return context.trace is not None or any(x.link(value) for x in context.tapes)
+        return False  # reading it fails anyway
+
+    def _decisive(self) -> Any:
+        """Its value, for Python to act on. A refusal stands even if the user's code catches it."""
+        try:
+            return self.item()
+        except NeedsValue as refusal:
+            if context.trace is not None:
+                context.trace.shared.refusal = refusal
+            raise
+
     def __bool__(self) -> bool:
-        return bool(self.item())
+        return bool(self._decisive())
 
     def __float__(self) -> float:
-        return float(self.item())
+        return float(self._decisive())
 
     def __int__(self) -> int:
         return int(self.item())

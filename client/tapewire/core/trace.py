@@ -24,9 +24,9 @@ _MAX_LITERAL = 1024  # bytes; a larger constant is an input
 
 
 class Source(NamedTuple):
-    """How a call supplies an input."""
+    """How a call supplies an input; or, for the base of a view, another leaf of its result."""
 
-    kind: Literal["argument", "capture", "constant", "number", "feed"]
+    kind: Literal["argument", "capture", "constant", "number", "feed", "result"]
     what: Any  # a leaf's position; a tensor; an array; (slot, dtype); nothing
     label: str
 
@@ -46,26 +46,41 @@ class FeedUse(NamedTuple):
     names: Sequence[str]
 
 
-class Trace:
-    def __init__(self, sited: bool = True) -> None:
-        """Without `sited`, nodes get no source lines, and the line of each call stands in."""
-        self.builder = Builder()
+class Shared:
+    """What a trace has in common with those nested in it."""
+
+    def __init__(self, sited: bool) -> None:
+        self.sited = sited
         self.host = HostProgram()
-        self.sites: list[Site | None] = []
+        self.sites: list[Site | None] = []  # by a node's origin
+        self.pins: list[tuple[Tensor, Remote]] = []  # outside tensors whose values Python has read
+        self.writes = self.regroups = False  # with both, the arguments' layout matters
+        self.scalars_matter = False  # whether `+=` met a 0-d tensor
+        self.refusal: NeedsValue | None = None  # in case the user's code swallows it
+
+
+class Trace:
+    def __init__(self, parent: Trace | None = None, sited: bool = True) -> None:
+        """A branch or a loop's body has a `parent`, whose values it may capture.
+
+        Without `sited`, nodes get no source lines, and the line of each call stands in.
+        """
+        self.parent = parent
+        self.shared: Shared = Shared(sited) if parent is None else parent.shared
+        self.host, self.sites = self.shared.host, self.shared.sites
+        self.builder = Builder()
         self.made_at: dict[str, int] = {}
         self.sources: dict[str, Source] = {}
         self.shadows: dict[int, Shadow] = {}  # by `identity`
         self.trainable: set[str] = set()  # the values that trainable variables have had
+        self.zero_dim: dict[int, Tensor] = {}  # by id, the stand-ins for 0-d ndarrays
         self.takes: list[FeedUse] = []
         self.puts: list[FeedUse] = []
-        self.pins: list[tuple[Tensor, Remote]] = []  # outside tensors whose values Python has read
-        self.writes = self.regroups = False  # with both, the arguments' layout matters
-        self._sited = sited
         self._numbers: dict[tuple[int, DType], str] = {}
         self._constants: dict[int, str] = {}
 
     def sees(self, other: Trace) -> bool:
-        return other is self
+        return other is self or (self.parent is not None and self.parent.sees(other))
 
     def leaked(self, value: Traced) -> TraceError:
         return TraceError(
@@ -73,13 +88,13 @@ class Trace:
             + (f"\n  it was made at {value.site}" if value.site else "")
         )
 
-    def _tensor(self, name: str, site: Site | None = None) -> Tensor:
+    def tensor(self, name: str, site: Site | None = None) -> Tensor:
         return Tensor._of(Traced(self, name, self.builder.types[name], site))
 
     def input(self, source: Source, type_: TensorType) -> Tensor:
         name = self.builder.input(self.builder.fresh(), type_)
         self.sources[name] = source
-        return self._tensor(name, sites.here() if self._sited else None)
+        return self.tensor(name, sites.here() if self.shared.sited else None)
 
     def shadow(self, source: Source, type_: TensorType, outer: Tensor | None = None) -> Tensor:
         """An input that the function may change. `outer` is a captured tensor, or a variable."""
@@ -113,12 +128,13 @@ class Trace:
         return self.add_named(op, [self.name(x) for x in inputs], attrs)
 
     def add_named(self, op: str, inputs: Sequence[str], attrs: Mapping[str, Any]) -> list[Tensor]:
+        self.builder.origin = len(self.sites)
         outputs = self.builder.add(op, inputs, attrs)
-        site = sites.here() if self._sited else None
+        site = sites.here() if self.shared.sited else None
         for name in outputs:
-            self.made_at[name] = len(self.sites)
+            self.made_at[name] = len(self.builder.nodes) - 1
         self.sites.append(site)
-        return [self._tensor(name, site) for name in outputs]
+        return [self.tensor(name, site) for name in outputs]
 
     def assign(self, variable: Tensor, new: Tensor) -> None:
         shadow = self.local(variable)
@@ -134,8 +150,10 @@ class Trace:
             tensor = self.add("broadcast", [scalar], {"shape": array.shape})[0]
         elif array.nbytes <= _MAX_LITERAL:
             tensor = self.add("constant", (), {"value": Constant.of(array)})[0]
+        elif self.parent is not None:
+            tensor = Tensor._of(self.local(self.parent.constant(data, dtype))._own())
         elif (name := self._constants.get(id(data))) and same_bits(self.sources[name].what, array):
-            tensor = self._tensor(name)
+            tensor = self.tensor(name)
         else:
             tensor = self.input(Source("constant", array.copy(), "constant"), type_of(array))
             self._constants[id(data)] = self.name(tensor)
@@ -143,11 +161,13 @@ class Trace:
         return tensor
 
     def number(self, slot: int, dtype: DType) -> Tensor:
+        if self.parent is not None:
+            return Tensor._of(self.local(self.parent.number(slot, dtype))._own())
         if (slot, dtype) not in self._numbers:
             host_array(self.host.values[slot], dtype)  # if it does not fit, this is the line
             source = Source("number", (slot, dtype), self.host.labels[slot])
             self._numbers[slot, dtype] = self.name(self.input(source, TensorType(dtype, ())))
-        return self._tensor(self._numbers[slot, dtype])
+        return self.tensor(self._numbers[slot, dtype])
 
     def pin(self, tensor: Tensor) -> Remote:
         """A tensor from outside, whose values the trace is about to depend on."""
@@ -157,8 +177,10 @@ class Trace:
                 "Python cannot read a variable, or a tensor that has been changed, inside a traced "
                 "function; compute with it, or return it and read it outside"
             )
+        if self.parent is not None:
+            return self.parent.pin(tensor)
         value = tensor._remote()
-        self.pins.append((tensor, value))
+        self.shared.pins.append((tensor, value))
         return value
 
 

@@ -8,7 +8,7 @@ layout; where that is not known, a write to one side makes using the other an er
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -18,7 +18,7 @@ from numpy.lib.stride_tricks import as_strided
 from tapewire.core.context import context, entered
 from tapewire.core.table import TABLE
 from tapewire.core.tensor import Tensor
-from tapewire.core.values import Traced
+from tapewire.core.values import Remote, Traced
 from tapewire.errors import InvalidValue, TraceError
 from tapewire.ir import dims
 from tapewire.ir.dims import Shape
@@ -28,15 +28,19 @@ _BYTE = np.zeros(1, np.uint8)
 
 
 class Step(NamedTuple):
-    op: str  # "slice", "transpose", "reshape" or "broadcast"
+    op: str  # "slice", "dynamic_slice", "transpose", "reshape" or "broadcast"
     attrs: tuple[tuple[str, Shape], ...]
     source: Shape
+    operands: tuple[Any, ...] = ()  # a dynamic slice's starts; in a program, as outputs' positions
 
-    def bound(self, sizes: Mapping[str, int]) -> Step:
+    def bound(self, sizes: Mapping[str, int], outputs: Sequence[Remote]) -> Step:
         def fix(shape: Shape) -> Shape:
             return tuple(dims.evaluate(dim, sizes) for dim in shape)
 
-        return Step(self.op, tuple((key, fix(x)) for key, x in self.attrs), fix(self.source))
+        attrs = tuple((key, fix(x)) for key, x in self.attrs)
+        return Step(
+            self.op, attrs, fix(self.source), tuple(Tensor._of(outputs[j]) for j in self.operands)
+        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,7 +56,7 @@ class Stale:
     def __str__(self) -> str:
         return (
             "two arrays may share memory, one is changed in place, and in NumPy the outcome would "
-            "depend on their layout (after a reshape, or an index that is a tensor); use .copy()"
+            "depend on their layout (as after a reshape); use .copy()"
         )
 
 
@@ -98,8 +102,10 @@ def _example(shape: Shape) -> tuple[int, ...]:
 def _moved(model: HostArray, step: Step) -> HostArray | None:
     """The model after the step, or None if NumPy would copy."""
     attrs: dict[str, Any] = {key: _example(shape) for key, shape in step.attrs}
-    if step.op == "slice":
-        strides = [k * s for k, s in zip(attrs["steps"], model.strides, strict=True)]
+    if step.op in ("slice", "dynamic_slice"):
+        strides = [
+            k * s for k, s in zip(attrs.get("steps", [1] * model.ndim), model.strides, strict=True)
+        ]
         return as_strided(_BYTE, [max(size, 0) for size in attrs["sizes"]], strides)
     try:
         if step.op == "transpose":
@@ -127,7 +133,7 @@ def attach(tensor: Tensor, parent: Tensor, steps: tuple[Step, ...] | None) -> No
     model: HostArray | None = start
     regroups = steps is not None and any(map(_regroups, steps))
     if regroups and context.trace is not None:
-        context.trace.regroups = True
+        context.trace.shared.regroups = True
     if steps is None or (regroups and not base._dense and base.ndim > 1):
         tensor._view, tensor._dense = View(base, None, None), regroups
         return
@@ -159,7 +165,7 @@ def write(tensor: Tensor, new: Tensor) -> None:
     """Give a tensor or a variable new contents, of the type that it has."""
     trace = context.trace
     if trace is not None:
-        new, trace.writes = trace.local(new), True
+        new, trace.shared.writes = trace.local(new), True
         if tensor._is_variable:
             trace.assign(tensor, new)
             return

@@ -11,8 +11,9 @@ from concurrent.futures import Future
 from typing import Any
 
 from tapewire.errors import Error
-from tapewire.remote.channel import Channel, Pending
+from tapewire.remote.channel import Channel, Pending, thread
 from tapewire.wire import commands as c
+from tapewire.wire import frames
 
 # How far a fill runs ahead of the feed's capacity. A larger item still goes, alone.
 _MAX_ITEMS, _MAX_BYTES = 64, 32 * 1024 * 1024
@@ -31,6 +32,7 @@ def start(
     channel.send(c.BeginFill(feed, number, closes), began)
 
     def run() -> None:
+        thread.window = 3 * frames.WINDOW
         try:
             channel.result(began)
             count = _pump(channel, items, lambda item: send(item, number))

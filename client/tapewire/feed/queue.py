@@ -147,6 +147,11 @@ class Feed:
         return tree.unflatten(items.from_text(reply["structure"], len(tensors)), tensors)
 
     def _traced(self, timeout: float | None) -> tuple[Schema, FeedUse]:
+        if context.trace is not None and context.trace.parent is not None:
+            raise TraceError(
+                "a call claims its feed items before it runs, so a branch or a loop's body cannot "
+                "use a feed; dequeue before it and pass the items in, or enqueue after it"
+            )
         if self._schema is None:
             raise TraceError(
                 f"a trace must know the types of the items of {quote(self._name)}; "

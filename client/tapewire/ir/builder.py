@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from tapewire.errors import Error, InvalidValue, quote
-from tapewire.ir import dims, ops
+from tapewire.errors import InvalidValue, quote
+from tapewire.ir import ops
 from tapewire.ir.graph import Graph, Node, live_nodes
 from tapewire.ir.types import TensorType
 
@@ -86,6 +86,15 @@ class Builder:
         self.origin = node.origin
         self.add(node.op, node.inputs, node.attrs, node.outputs)
 
+    def widen(self, at: int, attrs: Mapping[str, Any]) -> Node:
+        """Give a node new attrs, under which it has more outputs after those that it had."""
+        node = self.nodes[at]
+        extra = ops.infer(node.op, self.types_of(node.inputs), attrs)[len(node.outputs) :]
+        names = [self.fresh() for _ in extra]
+        self.types.update(zip(names, extra, strict=True))
+        self.nodes[at] = node._replace(outputs=(*node.outputs, *names), attrs=attrs)
+        return self.nodes[at]
+
     def finish(self, outputs: Iterable[str]) -> Graph:
         outputs = tuple(outputs)
         self.types_of(outputs)
@@ -93,28 +102,11 @@ class Builder:
 
     def extract(self, inputs: Sequence[str], outputs: Sequence[str]) -> Graph:
         """The part that computes `outputs` from `inputs`, which may be any of the values."""
-        nodes = live_nodes(self.nodes, outputs, inputs)
-        names = [*inputs, *(name for node in nodes for name in node.outputs)]
-        return Graph(tuple(inputs), tuple(nodes), tuple(outputs), {n: self.types[n] for n in names})
-
-
-def specialize(graph: Graph, sizes: Mapping[str, int]) -> Graph:
-    """The graph with its named dims bound, and every type rule checked again."""
-    if not sizes:
-        return graph
-    builder = Builder()
-    for name in graph.inputs:
-        builder.input(name, graph.types[name].bound(sizes))
-    for node in graph.nodes:
-        try:
-            attrs = dict(node.attrs)
-            for key, kind in ops.OPS[node.op].attrs.items():
-                if kind == "dim":
-                    attrs[key] = dims.evaluate(attrs[key], sizes)
-                elif kind == "dims":
-                    attrs[key] = tuple(dims.evaluate(dim, sizes) for dim in attrs[key])
-            builder.copy(node._replace(attrs=attrs))
-        except Error as error:
-            error._node = node.origin
-            raise
-    return builder.finish(graph.outputs)
+        nodes, given = live_nodes(self.nodes, outputs, inputs), set(inputs)
+        types = {name: self.types[name] for name in inputs}
+        for at, node in enumerate(nodes):
+            if len(node.outputs) > 1:  # it may run for one output's sake, with another given
+                made = tuple([self.fresh() if x in given else x for x in node.outputs])
+                nodes[at] = node._replace(outputs=made)
+            types.update(zip(nodes[at].outputs, self.types_of(node.outputs), strict=True))
+        return Graph(tuple(inputs), tuple(nodes), tuple(outputs), types)

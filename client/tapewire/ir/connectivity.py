@@ -1,27 +1,58 @@
 """Where a gradient can flow: along values of inexact dtype, and not through `stop_gradient`.
 
 Client and server both decide from this alone, so a client never asks whether a gradient is None.
+A set of inputs is a bit mask.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import weakref
+from collections.abc import Iterable, Mapping, Sequence
 
+from tapewire.ir.control import BRANCHING, LOOPS, Loop, graphs_of
 from tapewire.ir.dtypes import is_inexact
 from tapewire.ir.graph import Graph, Node
 from tapewire.ir.types import TensorType
 
+_known: weakref.WeakKeyDictionary[Graph, tuple[int, ...]] = weakref.WeakKeyDictionary()
 
-def carriers(node: Node, types: Mapping[str, TensorType]) -> list[int]:
-    """The positions of the inputs to which a gradient passes from the node's outputs."""
-    if node.op == "stop_gradient" or not any(is_inexact(types[x].dtype) for x in node.outputs):
-        return []
-    count = len(node.inputs)
-    if node.op == "reassign":  # the value is the new one, but the gradient is the variable's
+
+def links(node: Node, types: Mapping[str, TensorType]) -> Sequence[Sequence[int]]:
+    """For each output, the positions of the inputs to which its gradient passes."""
+    op, count = node.op, len(node.inputs)
+    if op in LOOPS:
+        return [*map(members, loop_dependencies(Loop.of(node)))]
+    if op in BRANCHING:
+        branches = [*map(dependencies, graphs_of(node).values())]
+        return [members((x[0] | x[-1]) << (op == "cond")) for x in zip(*branches, strict=True)]
+    if op == "custom_gradient":
+        n = len(node.outputs)
+        return [range(n, n + len(node.attrs["backward"].outputs))] * n
+    if op == "stop_gradient":
+        count = 0
+    elif op == "reassign":  # the value is the new one, but the gradient is the variable's
         count = 1
-    elif node.op == "gradient":  # its value depends on the targets and the cotangents
+    elif op == "gradient":  # its value depends on the targets and the cotangents
         count = 2 * node.attrs["targets"]
-    return [i for i in range(count) if is_inexact(types[node.inputs[i]].dtype)]
+    floats = [i for i in range(count) if is_inexact(types[node.inputs[i]].dtype)]
+    return [floats if is_inexact(types[name].dtype) else () for name in node.outputs]
+
+
+def loop_dependencies(loop: Loop) -> list[int]:
+    """For each output, the inputs that it is connected to after any number of trips."""
+    step, first, body = dependencies(loop.body), len(loop.captures), loop.body
+    carries = range(len(loop.carries))
+
+    def closure(bits: int) -> int:
+        seen = 0
+        while new := bits & ~seen:
+            seen = bits
+            for i in members(new):
+                bits |= step[i - first] if i - first in carries else 0
+        return bits
+
+    own = [is_inexact(body.types[body.outputs[j]].dtype) << first + j for j in carries]
+    return [*map(closure, [*own, *step[len(own) :]])]
 
 
 def propagate(
@@ -29,21 +60,23 @@ def propagate(
 ) -> dict[str, int]:
     """Give each value the union of the bits of the marked values that it is connected to."""
     for node in nodes:
-        bits = 0
-        for i in carriers(node, types):
-            bits |= marks.get(node.inputs[i], 0)
-        if bits:
-            for name in node.outputs:
-                if is_inexact(types[name].dtype):
-                    marks[name] = marks.get(name, 0) | bits
+        if any(name in marks for name in node.inputs):
+            for name, positions in zip(node.outputs, links(node, types), strict=True):
+                bits = marks.get(name, 0)
+                for i in positions:
+                    bits |= marks.get(node.inputs[i], 0)
+                if bits:
+                    marks[name] = bits
     return marks
 
 
 def dependencies(graph: Graph) -> tuple[int, ...]:
     """For each output, the inputs that it is connected to: bit i stands for input i."""
-    seeds = {x: 1 << i for i, x in enumerate(graph.inputs) if is_inexact(graph.types[x].dtype)}
-    marks = propagate(graph.nodes, graph.types, seeds)
-    return tuple(marks.get(name, 0) for name in graph.outputs)
+    if (found := _known.get(graph)) is None:
+        seeds = {x: 1 << i for i, x in enumerate(graph.inputs) if is_inexact(graph.types[x].dtype)}
+        marks = propagate(graph.nodes, graph.types, seeds)
+        found = _known[graph] = tuple(marks.get(name, 0) for name in graph.outputs)
+    return found
 
 
 def members(bits: int) -> list[int]:

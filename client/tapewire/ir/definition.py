@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 import json
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from tapewire.errors import Error, InvalidValue, quote
 from tapewire.ir import dims, dtypes, literal, ops, types
 from tapewire.ir.builder import Builder
+from tapewire.ir.control import TRIPS, is_stack, is_trips
 from tapewire.ir.graph import Graph, Node, check_name
 
 FORMAT = 1
+MAX_NESTING = 16
 
 
 class Definition:
@@ -39,21 +42,30 @@ def describe(graph: Graph, names: tuple[str, ...]) -> list[dict[str, Any]]:
 
 
 def to_dict(definition: Definition) -> dict[str, Any]:
-    graph = definition._graph
-    data = {
-        "format": FORMAT,
-        "name": definition._name,
-        "inputs": describe(graph, graph.inputs),
-        "nodes": [_write_node(node) for node in graph.nodes],
-        "outputs": list(graph.outputs),
-    }
+    data = {"format": FORMAT, "name": definition._name, **_write_graph(definition._graph)}
     return {**data, "updates": definition._updates} if definition._updates else data
+
+
+def _write_graph(graph: Graph) -> dict[str, Any]:
+    nodes = [_write_node(node) for node in graph.nodes]
+    return {"inputs": describe(graph, graph.inputs), "nodes": nodes, "outputs": [*graph.outputs]}
 
 
 def _write_node(node: Node) -> dict[str, Any]:
     data = {"op": node.op, "inputs": list(node.inputs), "outputs": list(node.outputs)}
-    attrs = {key: _WRITE[kind](node.attrs[key]) for key, kind in ops.OPS[node.op].attrs.items()}
+    defaults = ops.DEFAULTS.get(node.op, {})
+    attrs = {
+        key: _WRITE[kind](node.attrs[key])
+        for key, kind in ops.OPS[node.op].attrs.items()
+        if key not in defaults or node.attrs[key] != defaults[key]
+    }
     return {**data, "attrs": attrs} if attrs else data
+
+
+def _instance(kind: type, data: Any) -> Any:
+    if type(data) is not kind:
+        raise InvalidValue(f"expected a {kind.__name__}, not {quote(data)}")
+    return data
 
 
 def _list(data: Any, what: str = "this") -> list[Any]:
@@ -74,6 +86,8 @@ _READ: dict[ops.AttrKind, Callable[[Any], Any]] = {
     "dim": dims.from_json,
     "dims": lambda data: tuple(map(dims.from_json, _list(data))),
     "dtype": dtypes.parse,
+    "bool": partial(_instance, bool),
+    "text": partial(_instance, str),
     "tensor": lambda data: literal.Constant.of(literal.decode(data)),
 }
 _WRITE: dict[ops.AttrKind, Callable[[Any], Any]] = {
@@ -83,6 +97,9 @@ _WRITE: dict[ops.AttrKind, Callable[[Any], Any]] = {
     "dims": lambda shape: [*map(dims.to_json, shape)],
     "dtype": dtypes.NAME.__getitem__,
     "tensor": literal.Constant.to_json,
+    "bool": bool,
+    "text": str,
+    "graph": _write_graph,
 }
 
 
@@ -116,40 +133,68 @@ def _check_bound(shape: dims.Shape, bound: set[str]) -> None:
         raise InvalidValue(f"no input's shape binds the dim {min(free)!r}")
 
 
-def _read_node(builder: Builder, data: Any, bound: set[str]) -> None:
-    fields = _fields(data, "op outputs", "inputs attrs")
-    kinds = ops.lookup(fields["op"]).attrs
-    with _within(fields["op"]):
-        with _within("attrs"):
-            given = _fields(fields.get("attrs", {}), " ".join(kinds))
-        attrs = {}
-        for key, kind in kinds.items():
-            with _within(f"attr {key!r}"):
-                attrs[key] = _READ[kind](given[key])
-                if kind in ("dim", "dims"):
-                    _check_bound((attrs[key],) if kind == "dim" else attrs[key], bound)
-        inputs = _names(fields.get("inputs", []), '"inputs"')
-        builder.add(fields["op"], inputs, attrs, _names(fields["outputs"], '"outputs"'))
+class _Reader:
+    """Reads one graph. `outer` has the dims that it may use, or is None for the def's own."""
 
+    def __init__(self, numbers: Iterator[int], outer: set[str] | None, depth: int) -> None:
+        self._builder, self._numbers, self._depth = Builder(), numbers, depth
+        self._bound = set() if outer is None else {x for x in outer if not x.startswith(TRIPS)}
+        self._counted: set[dims.Dim] = set()  # the dims that its while loops bind
 
-def _read_graph(fields: dict[str, Any]) -> Graph:
-    builder = Builder()
-    for index, item in enumerate(_list(fields["inputs"], '"inputs"')):
-        with _within(f"input {index}"):
-            spec = _fields(item, "name dtype shape")
-            name = check_name(spec["name"], "its name")
-            builder.input(name, types.parse(spec["dtype"], spec["shape"]))
-    every_dim = tuple(dim for type_ in builder.types.values() for dim in type_.shape)
-    bound = {name for dim in every_dim if (name := dims.name_of(dim) or "")}
-    _check_bound(every_dim, bound)
-    for index, item in enumerate(_list(fields["nodes"], '"nodes"')):
-        with _within(f"node {index}"):
-            _read_node(builder, item, bound)
-    outputs = _names(fields["outputs"], '"outputs"')
-    with _within("outputs"):
-        if len(set(outputs)) != len(outputs):
-            raise InvalidValue("a name is repeated; add an identity node")
-        return builder.finish(outputs)
+    def graph(self, fields: dict[str, Any]) -> Graph:
+        builder = self._builder
+        for index, item in enumerate(_list(fields["inputs"], '"inputs"')):
+            with _within(f"input {index}"):
+                spec = _fields(item, "name dtype shape")
+                name = check_name(spec["name"], "its name")
+                builder.input(name, types.parse(spec["dtype"], spec["shape"]))
+        every_dim = tuple(dim for type_ in builder.types.values() for dim in type_.shape)
+        if not self._depth:
+            self._bound = {name for dim in every_dim if (name := dims.name_of(dim) or "")}
+        _check_bound(every_dim, self._bound)
+        for index, item in enumerate(_list(fields["nodes"], '"nodes"')):
+            with _within(f"node {index}"):
+                self._node(_fields(item, "op outputs", "inputs attrs"))
+        outputs = _names(fields["outputs"], '"outputs"')
+        with _within("outputs"):
+            if len(set(outputs)) != len(outputs) and not self._depth:
+                raise InvalidValue("a name is repeated; add an identity node")
+            return builder.finish(outputs)
+
+    def _node(self, fields: dict[str, Any]) -> None:
+        op, origin = fields["op"], next(self._numbers)
+        kinds = ops.lookup(op).attrs
+        attrs = dict(ops.DEFAULTS.get(op, {}))
+        with _within(op):
+            with _within("attrs"):
+                required = " ".join(key for key in kinds if key not in attrs)
+                given = _fields(fields.get("attrs", {}), required, " ".join(attrs))
+            for key in sorted(given):
+                with _within(f"attr {key!r}"):
+                    attrs[key] = self._attr(op, kinds[key], given[key])
+            inputs = _names(fields.get("inputs", []), '"inputs"')
+            if self._counted and op not in ("scan", "identity"):
+                for type_ in self._builder.types_of(inputs):
+                    if is_stack(type_) and type_.shape[0] in self._counted:
+                        raise InvalidValue("only a scan can read what a while loop has stacked")
+            self._builder.origin = origin
+            self._builder.add(op, inputs, attrs, _names(fields["outputs"], '"outputs"'))
+
+    def _attr(self, op: str, kind: ops.AttrKind, data: Any) -> Any:
+        if kind == "graph":
+            if self._depth == MAX_NESTING:
+                raise InvalidValue(f"graphs nest at most {MAX_NESTING} deep")
+            inner = _Reader(self._numbers, self._bound, self._depth + 1)
+            return inner.graph(_fields(data, "inputs nodes outputs"))
+        value = _READ[kind](data)
+        if kind == "dim" and op == "while":
+            if not is_trips(value) or value in self._counted:
+                raise InvalidValue(f"expected a new name that starts with {TRIPS}")
+            if dims.name_of(value) not in self._bound:
+                self._counted.add(value)
+        elif kind in ("dim", "dims") and not (op == "scan" and value in self._counted):
+            _check_bound((value,) if kind == "dim" else value, self._bound)
+        return value
 
 
 def _read_updates(data: Any, graph: Graph) -> dict[str, str]:
@@ -170,7 +215,7 @@ def from_dict(data: Any) -> Definition:
         if isinstance(data, dict) and _int(data.get("format", FORMAT)) != FORMAT:
             raise InvalidValue(f"this version reads format {FORMAT}, not {data['format']}")
         fields = _fields(data, "format name inputs nodes outputs", "updates")
-        graph = _read_graph(fields)
+        graph = _Reader(itertools.count(), None, 0).graph(fields)
         with _within("updates"):
             updates = _read_updates(fields.get("updates", {}), graph)
         return Definition(check_name(fields["name"], "its name"), graph, updates)

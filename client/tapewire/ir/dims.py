@@ -102,6 +102,11 @@ def name_of(dim: Dim) -> str | None:
     return None
 
 
+def is_piecewise(dim: Dim) -> bool:
+    """Whether it has a maximum or a division, so that another form may always have its value."""
+    return any(isinstance(f, _Apply) for m, _ in _terms(dim) for f in m)
+
+
 def is_nonnegative(dim: Dim) -> bool:
     """Whether the form alone shows that the dim is at least zero."""
     return all(

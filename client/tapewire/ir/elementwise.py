@@ -29,3 +29,4 @@ _ROWS: list[tuple[Signature, str]] = [
 ]
 
 ELEMENTWISE: dict[str, Signature] = {name: row for row, names in _ROWS for name in names.split()}
+POINTWISE = frozenset({*ELEMENTWISE, "where", "cast"})

@@ -18,10 +18,10 @@ class Node(NamedTuple):
     outputs: tuple[str, ...]
     attrs: Mapping[str, Any]
     origin: int
-    """The index of the node that this one came from, in the def that the client wrote."""
+    """Which node this came from, counting in the client's def in the order of `control.walk`."""
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(frozen=True, eq=False)
 class Graph:
     """Nodes in order, over values that are each assigned once. Only a `Builder` makes one."""
 

@@ -11,15 +11,23 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, Literal, NamedTuple, TypeVar
 
-from tapewire.errors import InvalidAxis, InvalidIndex, InvalidType, InvalidValue, quote
-from tapewire.ir import dims, dtypes
+from tapewire.errors import (
+    InvalidArgument,
+    InvalidAxis,
+    InvalidIndex,
+    InvalidType,
+    InvalidValue,
+    by_name,
+    quote,
+)
+from tapewire.ir import control, dims, dtypes
 from tapewire.ir.dims import Dim, Shape, Sym
 from tapewire.ir.dtypes import BOOL, INT64, DType
 from tapewire.ir.elementwise import ELEMENTWISE, Signature
 from tapewire.ir.literal import Constant
 from tapewire.ir.types import TensorType, check_shape
 
-AttrKind = Literal["int", "ints", "dim", "dims", "dtype", "tensor"]
+AttrKind = Literal["int", "ints", "dim", "dims", "dtype", "tensor", "bool", "text", "graph"]
 Rule = Callable[..., TensorType | list[TensorType]]
 R = TypeVar("R", bound=Rule)
 
@@ -32,6 +40,11 @@ class Op(NamedTuple):
 
 
 OPS: dict[str, Op] = {}
+DEFAULTS: dict[str, dict[str, Any]] = {
+    "scan": {"captures": 0, "reverse": False},
+    "while": {"captures": 0, "length": None, "limit": None},
+}
+"""Attrs that the JSON leaves out. A new attr needs one, so that no old id changes."""
 VIEWS = frozenset({"identity", "stop_gradient", "broadcast", "reshape", "transpose", "slice"})
 """Ops that compute nothing: they only say where an operand's elements are."""
 
@@ -134,7 +147,7 @@ def _broadcast(x: TensorType, shape: Shape) -> TensorType:
 @_op("reshape", 1, shape="dims")
 def _reshape(x: TensorType, shape: Shape) -> TensorType:
     gap = dims.product(x.shape) - dims.product(check_shape(shape))
-    if gap != 0 and not (isinstance(gap, Sym) and len(gap.terms) > 1):
+    if gap != 0 and not (isinstance(gap, Sym) and (len(gap.terms) > 1 or dims.is_piecewise(gap))):
         raise InvalidValue(f"cannot reshape an array of shape {x.shape} into shape {shape}")
     return TensorType(x.dtype, shape)
 
@@ -165,6 +178,33 @@ def _slice(x: TensorType, starts: Shape, sizes: Shape, steps: tuple[int, ...]) -
 @_op("update_slice", 2, starts="dims", steps="ints")
 def _update_slice(x: TensorType, new: TensorType, starts: Shape, steps: Any) -> TensorType:
     _alike(_slice(x, starts, new.shape, steps), new)
+    return x
+
+
+@_op("dynamic_slice", 1, variadic=True, axes="ints", sizes="dims")
+def _dynamic_slice(
+    x: TensorType, *starts: TensorType, axes: Sequence[int], sizes: Shape
+) -> TensorType:
+    if len(starts) != len(axes) or any(start != TensorType(INT64, ()) for start in starts):
+        raise InvalidValue("a dynamic slice needs one int64 scalar for each of its axes")
+    if len(sizes) != len(x.shape) or _without(x, axes) != _without(x._replace(shape=sizes), axes):
+        raise InvalidValue(f"a slice of {x} along {list(axes)} cannot have the shape {sizes}")
+    return TensorType(x.dtype, check_shape(sizes))
+
+
+@_op("dynamic_update_slice", 2, variadic=True, axes="ints")
+def _dynamic_update_slice(
+    x: TensorType, new: TensorType, *starts: TensorType, axes: Any
+) -> TensorType:
+    _alike(_dynamic_slice(x, *starts, axes=axes, sizes=new.shape), new)
+    return x
+
+
+@_op("require", 2, error="text", message="text")
+def _require(condition: TensorType, x: TensorType, error: str, message: str) -> TensorType:
+    _alike(condition, control.FLAG)
+    if not issubclass(by_name(error), InvalidArgument):
+        raise InvalidValue(f"{quote(error)} is not a kind of InvalidArgument")
     return x
 
 
@@ -255,3 +295,14 @@ def _gradient(*inputs: TensorType, targets: int, sources: int) -> list[TensorTyp
         if not dtypes.is_inexact(x.dtype):
             raise InvalidType(f"{x} has no gradient")
     return list(inputs[2 * targets : 2 * targets + sources])
+
+
+_op("cond", 1, True, if_true="graph", if_false="graph")(control.cond)
+_op("checkpoint", 0, True, body="graph")(control.checkpoint)
+_op("custom_gradient", 1, True, backward="graph", results="int")(control.custom_gradient)
+_op("scan", 0, True, body="graph", captures="int", carries="int", length="dim", reverse="bool")(
+    control.scan
+)
+_op("while", 0, True, test="graph", body="graph", captures="int", length="dim", limit="int")(
+    control.while_
+)

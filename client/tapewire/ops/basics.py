@@ -82,11 +82,12 @@ def _is_unnamed(dim: Dim) -> bool:
 def agree(a: Dim, b: Dim) -> Dim | None:
     """The dim that two stand for if they must be equal, or None if they are plainly not.
 
-    A dim that was given as None may equal any other. `conform` has each call check that.
+    A dim that was given as None may equal any other, and so may one such as `min(n, 128)`.
+    `conform` has each call check that.
     """
-    if a == b or _is_unnamed(b):
+    if a == b or _is_unnamed(b) or dims.is_piecewise(b):
         return a
-    return b if _is_unnamed(a) else None
+    return b if _is_unnamed(a) or dims.is_piecewise(a) else None
 
 
 def conform(x: Tensor, axis: int, dim: Dim) -> Tensor:

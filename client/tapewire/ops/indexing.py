@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tapewire.core.dispatch import bind, lowers
-from tapewire.core.scalars import kind_of
-from tapewire.core.sizes import Weak, dim_of
+from tapewire.core.sizes import Size, dim_of
+from tapewire.core.table import TABLE
 from tapewire.core.tensor import Tensor
 from tapewire.errors import InvalidIndex, InvalidValue, NeedsValue, Unsupported, quote
 from tapewire.ir import dims
@@ -16,6 +16,8 @@ from tapewire.ir.dims import Dim, Shape
 from tapewire.ir.dtypes import BOOL, INT64, UINT64
 from tapewire.ops.basics import (
     as_int,
+    as_ints,
+    as_shape,
     axis_of,
     broadcast,
     broadcast_all,
@@ -35,7 +37,7 @@ def _entries(index: Any) -> list[Any]:
     for x in index if isinstance(index, tuple) else (index,):
         if x is None or x is Ellipsis or isinstance(x, slice):
             entries.append(x)
-        elif (kind_of(x) is int and type(x) is not Weak) or isinstance(x, np.integer):
+        elif type(x) in (int, Size) or isinstance(x, np.integer):
             entries.append(dim_of(x))
         else:
             array = tensor(x) if holds_tensors(x) else np.asarray(x)
@@ -66,18 +68,23 @@ def _span(piece: slice, size: Dim) -> tuple[Dim, Dim, int]:
     step = max(-dims.MAX_SIZE, min(step, dims.MAX_SIZE))
     low, high = (0, size) if step > 0 else (-1, size - 1)
 
-    def edge(given: Any, default: Dim) -> Dim:
+    def edge(given: Any, is_lower: bool) -> Dim:
+        """An edge past the other end needs no clamp: the slice is empty either way."""
         if given is None:
-            return default
-        at = dim_of(given)
+            return low if is_lower else high
+        try:
+            at = dim_of(given)
+        except NeedsValue:
+            raise NeedsValue(
+                "a slice's length cannot depend on a traced value; "
+                "use tw.dynamic_slice(x, starts, sizes), or mask with np.where"
+            ) from None
         if isinstance(at, int):
             at = max(-dims.MAX_SIZE // 4, min(at, dims.MAX_SIZE // 4))
-        return dims.maximum(dims.minimum(_from_start(at, size), high), low)
+        at = _from_start(at, size)
+        return dims.maximum(at, low) if is_lower else dims.minimum(at, high)
 
-    start, stop = (
-        edge(piece.start, low if step > 0 else high),
-        edge(piece.stop, high if step > 0 else low),
-    )
+    start, stop = edge(piece.start, step > 0), edge(piece.stop, step < 0)
     reach = stop - start if step > 0 else start - stop
     return start, dims.floordiv(dims.maximum(reach, 0) + (abs(step) - 1), abs(step)), step
 
@@ -110,7 +117,7 @@ def _true_positions(mask: Any, sizes: Shape, axis: int) -> tuple[Any, ...]:
             f"a boolean index of shape {mask.shape} does not match {sizes} at axis {axis}"
         )
     try:
-        return np.atleast_1d(np.asarray(mask)).nonzero()
+        return np.atleast_1d(mask.numpy() if isinstance(mask, Tensor) else mask).nonzero()
     except NeedsValue:
         raise NeedsValue(
             "the shape of x[mask] depends on the mask's values, so it cannot be traced; "
@@ -126,14 +133,22 @@ class _Plan(NamedTuple):
     arrays: list[Tensor]
     place: int  # where the arrays' own axes go in the result
 
+    def is_whole(self, x: Tensor) -> bool:
+        starts, steps = self.window["starts"], self.window["steps"]
+        return self.sizes == shape(x) and set(steps) <= {1} and set(starts) <= {0}
+
     def cut(self, x: Tensor) -> Tensor:
-        whole = self.sizes == shape(x) and all(step == 1 for step in self.window["steps"])
-        if not (whole and all(start == 0 for start in self.window["starts"])):
+        if not self.is_whole(x):
             x = bind("slice", x, sizes=self.sizes, **self.window)
         return reshape(x, self.basic)
 
     def paste(self, x: Tensor, new: Tensor) -> Tensor:
-        return bind("update_slice", x, reshape(new, self.sizes), **self.window)
+        new = reshape(new, self.sizes)
+        return (
+            bind("identity", new)
+            if self.is_whole(x)
+            else bind("update_slice", x, new, **self.window)
+        )
 
     @property
     def fronted(self) -> list[int]:
@@ -208,19 +223,63 @@ def _plan(old: Shape, entries: list[Any]) -> _Plan:
     )
 
 
+def _narrowed(
+    x: Tensor, entries: list[Any]
+) -> tuple[Tensor, list[Any], tuple[int, ...], list[Tensor]]:
+    """Traced integers become a dynamic slice: it, the index into it, its axes and its starts."""
+    widths = [0 if e is None or e is Ellipsis else e.ndim if _is_mask(e) else 1 for e in entries]
+    found, rest, axis = {}, [], 0
+    for entry, width in zip(entries, widths, strict=True):
+        if isinstance(entry, Tensor) and not entry.ndim and width and sum(widths) <= x.ndim:
+            found[axis], entry = _positions(entry, shape(x)[axis], axis), 0
+        rest.append(entry)
+        axis += x.ndim - sum(widths) if entry is Ellipsis else width
+    if found:
+        sizes = tuple(1 if i in found else dim for i, dim in enumerate(shape(x)))
+        x = bind("dynamic_slice", x, *found.values(), axes=tuple(found), sizes=sizes)
+    return x, rest, tuple(found), [*found.values()]
+
+
+@lowers("dynamic_slice", dense=True)
+def _dynamic_slice(a: Any, starts: Any, sizes: Any) -> Tensor:
+    x, starts, wanted = tensor(a), [*map(tensor, as_ints(starts))], as_shape(sizes)
+    if not len(starts) == len(wanted) <= x.ndim:
+        raise InvalidValue(
+            f"{len(starts)} start(s) and {len(wanted)} size(s) cannot slice {x._type}"
+        )
+    for axis, (start, size, dim) in enumerate(zip(starts, wanted, shape(x), strict=False)):
+        if start.ndim or start.dtype.kind not in "iu":
+            raise InvalidIndex(f"a slice's start is one integer, not {start._type}")
+        if isinstance(size, int) and isinstance(dim, int) and size > dim:
+            raise InvalidIndex(f"a slice of {size} does not fit axis {axis} with size {dim}")
+        starts[axis] = _positions(start, dim, axis)
+    sizes = wanted + shape(x)[len(wanted) :]
+    return bind("dynamic_slice", x, *starts, axes=tuple(range(len(starts))), sizes=sizes)
+
+
+def dynamic_slice(x: Any, starts: Any, sizes: Any) -> Tensor:
+    """A copy of `x[starts[0] : starts[0] + sizes[0], ...]`, where the starts may be traced.
+
+    Later axes are taken whole. A negative start counts from the end. A slice that does not fit
+    raises `IndexError`.
+    """
+    result: Tensor = TABLE["dynamic_slice"](x, starts, sizes)
+    return result
+
+
 def _gives_view(a: Any, index: Any) -> bool:
-    """An integer that is a tensor stands for a NumPy scalar, and so is a basic index."""
+    """A 0-d tensor usually stands for a NumPy scalar, which is a basic index."""
     return not any(
         isinstance(x, list | tuple | range | np.ndarray | np.bool_ | bool)
-        or (isinstance(x, Tensor) and (x.ndim or x.dtype == BOOL))
+        or (isinstance(x, Tensor) and (not x._is_scalar() or x.dtype == BOOL))
         for x in (index if isinstance(index, tuple) else (index,))
     )
 
 
 @lowers("getitem", view=_gives_view)
 def getitem(a: Any, index: Any) -> Tensor:
-    x = tensor(a)
-    plan = _plan(shape(x), _entries(index))
+    x, entries, _, _ = _narrowed(tensor(a), _entries(index))
+    plan = _plan(shape(x), entries)
     x = plan.cut(x)
     if not plan.arrays:
         return x
@@ -238,7 +297,12 @@ def _fitted(new: Tensor, target: Shape) -> Tensor:
 
 def updated(x: Tensor, index: Any, value: Any) -> Tensor:
     """`x` after `x[index] = value`."""
-    entries, new = _entries(index), tensor(value, x.dtype)
+    part, entries, axes, starts = _narrowed(x, _entries(index))
+    part = _updated(part, entries, tensor(value, x.dtype))
+    return bind("dynamic_update_slice", x, part, *starts, axes=axes) if axes else part
+
+
+def _updated(x: Tensor, entries: list[Any], new: Tensor) -> Tensor:
     if len(entries) == 1 and _is_mask(mask := entries[0]) and isinstance(mask, Tensor):
         # No shape depends on the mask if every chosen place gets the same.
         rest = shape(x)[mask.ndim :]
@@ -254,8 +318,7 @@ def updated(x: Tensor, index: Any, value: Any) -> Tensor:
     part = transpose(plan.cut(x), plan.fronted)
     part = bind("scatter", part, transpose(new, inverse(plan.arranged)), *plan.arrays)
     part = transpose(part, inverse(plan.fronted))
-    is_whole = plan.sizes == shape(x) and all(step == 1 for step in plan.window["steps"])
-    return reshape(part, shape(x)) if is_whole else plan.paste(x, part)
+    return plan.paste(x, part)
 
 
 def inverse(axes: Any) -> list[int]:

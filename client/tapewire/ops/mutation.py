@@ -85,8 +85,8 @@ def _assign(variable: Tensor, value: Any, ufunc: np.ufunc | None) -> None:
 
 def _descend(base: Tensor, path: Path) -> list[Tensor]:
     stages = [base]
-    for op, attrs, _ in path.steps:
-        stages.append(bind(op, stages[-1], **dict(attrs)))
+    for op, attrs, _, starts in path.steps:
+        stages.append(bind(op, stages[-1], *starts, **dict(attrs)))
     return stages
 
 
@@ -97,12 +97,14 @@ def _follow(base: Tensor, path: Path) -> Tensor:
 
 @lowers("write_through")
 def _write_through(base: Tensor, new: Tensor, path: Path) -> None:
-    for (op, pairs, source), old in reversed(
+    for (op, pairs, source, starts), old in reversed(
         [*zip(path.steps, _descend(base, path), strict=False)]
     ):
         attrs = dict(pairs)
         if op == "slice":
             new = bind("update_slice", old, new, starts=attrs["starts"], steps=attrs["steps"])
+        elif op == "dynamic_slice":
+            new = bind("dynamic_update_slice", old, new, *starts, axes=attrs["axes"])
         else:
             new = (
                 transpose(new, inverse(attrs["axes"]))

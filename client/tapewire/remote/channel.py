@@ -28,6 +28,14 @@ _MAX_UNSENT = 8 * 1024 * 1024
 _IDLE = 0.1  # seconds after which releases leave by themselves
 
 
+class _Thread(threading.local):
+    window = frames.WINDOW
+    """A thread that fills a feed gets more: the calls that use it up may wait for its items."""
+
+
+thread = _Thread()
+
+
 class Pending:
     """A reply that has not come yet. `sink` takes a read's bytes; `then` runs on the reader."""
 
@@ -97,11 +105,11 @@ class Channel:
         cost = frames.cost(command)
         is_chunk = type(command) is c.Chunk
         note = None if is_chunk else _Note(next(self._stamps), sites.here(), nodes, pending)
-        size = max(size, cost)
+        size, window = max(size, cost), thread.window
         with self._lock:
             while self.lost is None and (
                 (size and self._queued - self._written > _MAX_UNSENT)
-                or (cost and not is_chunk and self._spent - self._credited >= frames.WINDOW)
+                or (cost and not is_chunk and self._spent - self._credited >= window)
             ):
                 try:
                     self._progress.wait()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import contextlib
 import os
+import sys
 import threading
 import weakref
 from collections.abc import MutableMapping
@@ -141,6 +142,8 @@ def _close_all() -> None:
     with contextlib.ExitStack() as stack:
         stack.callback(_embedded.stop)
         for session in _open:
+            if isinstance(getattr(sys, "last_value", None), KeyboardInterrupt):
+                session.cancel()  # a loop that never ends must not hold up the exit
             stack.callback(session.close)
 
 

@@ -7,9 +7,8 @@ from typing import Any
 
 from tapewire.core.tensor import Tensor
 from tapewire.core.trace import Trace
-from tapewire.ir.connectivity import carriers, propagate
+from tapewire.ir.connectivity import links, propagate
 from tapewire.ir.dtypes import DType
-from tapewire.ir.graph import Node
 from tapewire.ops.basics import broadcast, full, shape, tensor
 
 
@@ -38,32 +37,33 @@ class TracedTape:
     def seed(self, given: Any, dtype: DType) -> Any:
         return tensor(given, dtype)
 
-    def _recorded(self) -> dict[str, Node]:
-        """By value, the node that made it, if an eager tape would have recorded that."""
+    def _recorded(self) -> dict[str, list[str]]:
+        """By value, those to which its gradient passes, if an eager tape would have recorded it."""
         builder, now = self.trace.builder, self._now()
         edges = [*self._switches, now]
         spans = {i for pair in zip(edges[::2], edges[1::2], strict=False) for i in range(*pair)}
-        recorded: dict[str, Node] = {}
+        recorded: dict[str, list[str]] = {}
         for at in range(self._since, now):
             node = builder.nodes[at]
-            if (at in spans or node.op == "reassign") and any(
-                self._tracks(node.inputs[i], at, recorded) for i in carriers(node, builder.types)
-            ):
-                recorded.update(dict.fromkeys(node.outputs, node))
+            if at in spans or node.op == "reassign":
+                for name, positions in zip(node.outputs, links(node, builder.types), strict=True):
+                    parents = [node.inputs[i] for i in positions]
+                    if any(self._tracks(x, at, recorded) for x in parents):
+                        recorded[name] = parents
         return recorded
 
-    def _tracks(self, name: str, at: int, recorded: dict[str, Node]) -> bool:
+    def _tracks(self, name: str, at: int, recorded: dict[str, list[str]]) -> bool:
         return (
             name in recorded
             or name in self.trace.trainable
             or self._watched.get(name, at + 1) <= at
         )
 
-    def _source(self, x: Tensor, recorded: dict[str, Node]) -> str:
+    def _source(self, x: Tensor, recorded: dict[str, list[str]]) -> str:
         """For a variable, its first value on this tape, to which all later ones lead back."""
         name = self.trace.name(x)
         while x._is_variable and name in recorded:
-            name = recorded[name].inputs[0]
+            name = recorded[name][0]
         return name
 
     def gradient(
@@ -74,11 +74,9 @@ class TracedTape:
 
         reached, stack = dict.fromkeys(ys), [*ys]
         while stack:
-            if (node := recorded.get(stack.pop())) is not None:
-                for i in carriers(node, trace.builder.types):
-                    if node.inputs[i] not in reached:
-                        reached[node.inputs[i]] = None
-                        stack.append(node.inputs[i])
+            new = [x for x in dict.fromkeys(recorded.get(stack.pop(), ())) if x not in reached]
+            reached.update(dict.fromkeys(new))
+            stack += new
         wanted = {x: None for x in xs if x in reached and self._tracks(x, self._now(), recorded)}
         if not wanted:
             return [None] * len(sources)

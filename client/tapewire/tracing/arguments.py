@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from tapewire.core.values import host_array, type_of
 from tapewire.errors import InvalidType, InvalidValue, TraceError, quote
 from tapewire.ir import dims, types
 from tapewire.ir.types import TensorType
+from tapewire.variable import Variable
 
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
@@ -29,7 +30,14 @@ class Arguments:
     keys: list[Hashable]
     """A leaf's key is a `TensorType` exactly if the def takes that leaf as a plain input."""
     numbers: list[int]  # the positions of scalars, whose values are not in their keys
+    zero_dim: list[int]  # the positions of 0-d ndarrays
     specs: dict[int, TensorSpec]
+
+
+class Same(NamedTuple):
+    """The key of a tensor that is also at an earlier position."""
+
+    position: int
 
 
 def _inspect(f: Callable[..., Any], follow_wrapped: bool) -> inspect.Signature | None:
@@ -130,22 +138,20 @@ class Declared:
 
 def classify(given: Any, leaves: list[Any], structure: tree.Structure) -> Arguments:
     keys: list[Hashable] = []
-    numbers, specs = [], {}
+    numbers, zero_dim, specs, seen = [], [], {}, dict[int, int]()
     checks: list[tuple[str, TensorType, TensorType]] = []
     for i, leaf in enumerate(leaves):
         kind: Any = type(leaf)
         if kind is Tensor:
-            keys.append(leaf._type)
+            first = seen.setdefault(id(leaf), i)
+            keys.append(Same(first) if first != i else leaf._type)
         elif kind is float or kind is int or isinstance(leaf, np.number | np.bool_):
             numbers.append(i)
             keys.append(kind)
         elif kind is Declared:
             specs[i], declared = leaf.spec, declared_type(leaf.spec, i)
-            leaves[i] = x = _meeting(leaf, declared, checks)
-            by_reference = (
-                isinstance(x, Tensor) and x._is_variable and not dims.names(declared.shape)
-            )
-            keys.append((None, x._remote().name) if by_reference else declared)
+            leaves[i] = _meeting(leaf, declared, checks)
+            keys.append(declared)
         elif kind is TensorSpec:
             specs[i] = leaf
             keys.append(declared_type(leaf, i))
@@ -154,11 +160,30 @@ def classify(given: Any, leaves: list[Any], structure: tree.Structure) -> Argume
         elif hasattr(kind, "__array__") and not isinstance(leaf, np.generic):
             leaves[i] = host_array(leaf)
             keys.append(type_of(leaves[i]))
+            if not leaves[i].ndim:
+                zero_dim.append(i)
         else:
             keys.append(_key(leaf))
     if checks:
-        types.bind(checks)
-    return Arguments(given, leaves, structure, keys, numbers, specs)
+        sizes = types.bind(checks)
+        if any(isinstance(leaves[i], Variable) for i in specs):
+            _by_reference(leaves, keys, specs, sizes)
+    return Arguments(given, leaves, structure, keys, numbers, zero_dim, specs)
+
+
+def _by_reference(
+    leaves: list[Any], keys: list[Any], declared: Iterable[int], sizes: dict[str, int]
+) -> None:
+    """A variable is itself in the trace, so the dims that it binds are fixed, for all arguments."""
+    variables = [i for i in declared if isinstance(leaves[i], Variable)]
+    fixed = dims.names(dim for i in variables for dim in keys[i].shape)
+    for i in declared:
+        shape = [sizes[x] if (x := dims.name_of(d) or "") in fixed else d for d in keys[i].shape]
+        keys[i] = (
+            (None, leaves[i]._remote().name)
+            if i in variables
+            else TensorType(keys[i].dtype, tuple(shape))
+        )
 
 
 def _meeting(leaf: Declared, declared: TensorType, checks: list[Any]) -> Any:

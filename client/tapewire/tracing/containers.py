@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from tapewire import tree
@@ -38,15 +39,25 @@ class Snapshot:
                     yield (*path, label), child
 
 
-def store(root: Any, paths: Sequence[Path], values: Sequence[Any]) -> None:
-    """Make the changes that a `Snapshot` saw, in the caller's own tree."""
-    parents = []
-    for path in paths:
-        node = root
-        for label in path[:-1]:
-            node = (tree.children(node) or {})[label]
-        parents.append(node)
-    for node, path, value in zip(parents, paths, values, strict=True):
+def parents(root: Any, paths: Sequence[Path], reached: Collection[int]) -> list[Any]:
+    """The caller's own containers, in which to make the changes that a `Snapshot` saw.
+
+    The trace changed copies of them, so the function must have no other way to the originals.
+    """
+    nodes = {path: node for path, node, _ in Snapshot(root)._containers}
+    counts = Counter(map(id, nodes.values()))
+    found = [nodes[path[:-1]] for path in paths]
+    for node in found:
+        if counts[id(node)] > 1 or id(node) in reached:
+            raise TraceError(
+                f"the function changes a {type(node).__name__} that it was given, and can also "
+                "reach it by another name; use only the argument"
+            )
+    return found
+
+
+def store(nodes: Sequence[Any], paths: Sequence[Path], values: Sequence[Any]) -> None:
+    for node, path, value in zip(nodes, paths, values, strict=True):
         if isinstance(node, list | dict):
             node[path[-1]] = value
         else:

@@ -15,12 +15,13 @@ from tapewire.core.context import context, refuse_in_trace
 from tapewire.core.specs import TensorSpec, declared_type
 from tapewire.core.tensor import Tensor
 from tapewire.errors import InvalidType, InvalidValue, TraceError, quote
+from tapewire.ir import dims
 from tapewire.ir.definition import Definition
 from tapewire.ir.types import TensorType
 from tapewire.ops.creation import asarray
 from tapewire.ops.declared import as_declared
 from tapewire.remote import sites
-from tapewire.tracing.arguments import Arguments, Declared, Parameters, classify
+from tapewire.tracing.arguments import Arguments, Declared, Parameters, Same, classify
 from tapewire.tracing.cache import Cache
 from tapewire.tracing.containers import Snapshot
 from tapewire.tracing.guards import first_broken
@@ -147,6 +148,10 @@ class Function:
         return f"<tw.function {getattr(self._f, '__qualname__', self._f)}>"
 
 
+def _public(dim: dims.Dim) -> int | str | None:
+    return dim if isinstance(dim, int) else None if str(dim).startswith("_") else str(dim)
+
+
 def _refuse_specs(arguments: Arguments) -> None:
     if arguments.specs and any(type(arguments.leaves[i]) is TensorSpec for i in arguments.specs):
         raise InvalidType("a call needs values; a TensorSpec is for input_signature or .trace()")
@@ -160,7 +165,7 @@ class TracedFunction:
         self._structure, self._keys = arguments.structure, arguments.keys
         self._labels = function._parameters.labels(arguments)
         self._specs = {
-            i: arguments.specs.get(i) or TensorSpec(key.sizes, key.dtype)
+            i: TensorSpec([_public(d) for d in key.shape], key.dtype)
             for i, key in enumerate(arguments.keys)
             if type(key) is TensorType
         }
@@ -188,7 +193,9 @@ class TracedFunction:
         arguments = classify(given, leaves, self._structure)
         _refuse_specs(arguments)
         for i, (old, new) in enumerate(zip(self._keys, arguments.keys, strict=True)):
-            if i not in self._specs and old != new:
+            if i not in self._specs and (
+                leaves[old.position] is not leaves[i] if type(old) is Same else old != new
+            ):
                 raise InvalidValue(f"this trace was made for another {quote(self._labels[i])}")
         if (broken := first_broken(self._entry.checks)) is not None:
             raise TraceError(f"`{broken.label}` has changed since this trace was made; trace again")

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tapewire import tree
 from tapewire.core.keys import static_key
 from tapewire.core.tensor import Tensor
 
@@ -23,19 +24,41 @@ def weakly(value: Any) -> Callable[[], Any]:
         return lambda: value
 
 
+class Labels(NamedTuple):
+    """A container's length, and a dict's keys in order."""
+
+    length: int
+    keys: tuple[Any, ...]
+
+
 def _value_key(value: Any) -> Hashable | None:
     """For what may be replaced by an equal object without harm."""
     kind: Any = type(value)
-    is_value = kind.__hash__ not in (None, object.__hash__) and not isinstance(value, tuple)
+    if kind is Labels:
+        return value  # type: ignore[no-any-return]
+    is_value = kind.__hash__ not in (None, object.__hash__) and tree.children(value) is None
     return static_key(value) if is_value else None
 
 
 class Guard:
     """`read(holder, slot)` gave `value` when the trace was made."""
 
-    __slots__ = ("_holder", "_key", "_read", "_slot", "_value", "label", "place", "was_empty")
+    __slots__ = (
+        "_holder",
+        "_key",
+        "_read",
+        "_slot",
+        "_value",
+        "is_element",
+        "label",
+        "place",
+        "was_empty",
+    )
 
-    def __init__(self, read: Reader, holder: Any, slot: Any, value: Any, label: str) -> None:
+    def __init__(
+        self, read: Reader, holder: Any, slot: Any, value: Any, label: str, is_element: bool
+    ) -> None:
+        self.is_element = is_element
         self._read, self._holder, self._slot, self.label = read, weakly(holder), slot, label
         self._key = _value_key(value)
         self._value = weakly(value) if self._key is None else lambda: value
@@ -50,6 +73,9 @@ class Guard:
             return now is not None or self.was_empty
         return self._key is not None and _value_key(now) == self._key
 
+    def has_grown(self) -> bool:
+        return type(self._key) is Labels and len(self._holder()) > self._key.length
+
     def may_return(self) -> bool:
         """Whether a trace is worth keeping after this fails: a flag may well be set back."""
         return self._holder() is not None and (self._key is not None or self.was_empty)
@@ -59,7 +85,7 @@ class ArrayGuard:
     """A host array's contents are built into a trace."""
 
     __slots__ = ("_array", "_copy", "label", "place")
-    was_empty = False
+    was_empty = is_element = False
 
     def __init__(self, array: np.ndarray[Any, Any], label: str) -> None:
         self._array, self._copy, self.label = array, self._contents(array), label
@@ -89,7 +115,19 @@ class Alive(NamedTuple):
         return False
 
 
-Check = Guard | ArrayGuard | Alive
+class Spent(NamedTuple):
+    """The function changes what it reads, so its trace is good for one call."""
+
+    label: str
+
+    def holds(self) -> bool:
+        return False
+
+    def may_return(self) -> bool:
+        return False
+
+
+Check = Guard | ArrayGuard | Alive | Spent
 
 
 def first_broken(checks: Sequence[Check]) -> Check | None:

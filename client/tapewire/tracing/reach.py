@@ -6,24 +6,33 @@ any of that code mentions its name, so a log kept on the same object causes no r
 
 from __future__ import annotations
 
-import dis
 import functools
 import os
+import pickle
+import random
 import sys
 import sysconfig
-from collections import deque
+from collections import ChainMap, UserDict, UserList, deque
 from collections.abc import Callable, Iterable, Iterator
-from types import CellType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from types import (
+    BuiltinMethodType,
+    CellType,
+    FunctionType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+)
 from typing import Any
 
 import numpy as np
 
 from tapewire.core.keys import static_key
-from tapewire.tracing.guards import MISSING, ArrayGuard, Guard, Reader, is_opaque
+from tapewire.tracing.bytecode import mentions
+from tapewire.tracing.guards import MISSING, ArrayGuard, Guard, Labels, Reader, is_opaque
 
 MAX_CHECKS = 10_000
 _INSTALLED = tuple({sysconfig.get_path(x) + os.sep for x in ("stdlib", "purelib", "platlib")})
-_REFLECTIVE = {"getattr", "vars", "__dict__", "attrgetter"}
+_REFLECTIVE = {"getattr", "hasattr", "vars", "__dict__", "attrgetter"}
 _NEVER_TRACED = {"__init__", "__new__", "__post_init__", "__repr__", "__str__", "__del__"}
 
 
@@ -42,8 +51,8 @@ def _element(sequence: Any, index: int) -> Any:
     return sequence[index] if index < len(sequence) else MISSING
 
 
-def _length(container: Any, _: None) -> int:
-    return len(container)
+def _labels(container: Any, _: None) -> Labels:
+    return Labels(len(container), (*container,) if isinstance(container, dict) else ())
 
 
 def _members(collection: set[Any], _: None) -> Any:
@@ -70,19 +79,6 @@ def _namespace(holder: Any) -> Any:
         return {}
 
 
-@functools.lru_cache(4096)
-def _mentions(code: CodeType) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """The globals that code reads, and all that could be an attribute's name."""
-    read = [
-        x.argval for x in dis.get_instructions(code) if x.opname in ("LOAD_GLOBAL", "LOAD_NAME")
-    ]
-    names = [*code.co_names, *(x for x in code.co_consts if type(x) is str and x.isidentifier())]
-    for inner in (x for x in code.co_consts if isinstance(x, CodeType)):
-        read += _mentions(inner)[0]
-        names += _mentions(inner)[1]
-    return tuple(dict.fromkeys(read)), tuple(dict.fromkeys(names))
-
-
 def _package(module: str | None) -> str:
     return str(module).partition(".")[0]
 
@@ -94,14 +90,25 @@ class Reach:
         self.unchecked: str | None = None
         """Where the search gave up, if it did."""
         self._home = _package(getattr(f, "__module__", None))
-        self._seen: dict[int, Any] = {}
+        self.generators: list[tuple[str, Callable[[], bool]]] = []
+        """Sources of random numbers, each with a test of whether it has drawn since."""
+        self.consulted: set[str] = set()
+        self.seen: dict[int, Any] = {}
         self._names: set[str] = set()
+        self._strings: set[str] = set()
         self._objects: list[tuple[Any, str, set[str]]] = []  # with the attributes not yet checked
         self._queue = deque([(f, getattr(f, "__name__", "the function")), *arguments])
         while self._queue:
             while self._queue:
                 self._visit(*self._queue.popleft())
             self._follow_attributes()
+        if "random" in self._names:
+            self._note_generator(np.random.get_state, "np.random")
+            self._note_generator(random.getstate, "random")
+
+    def _note_generator(self, state: Callable[[], Any], label: str) -> None:
+        before = pickle.dumps(state())
+        self.generators.append((label, lambda: pickle.dumps(state()) != before))
 
     def _is_users(self, module: str | None) -> bool:
         """Whether its state may be the user's. A library's is taken to be constant."""
@@ -118,20 +125,27 @@ class Reach:
             self.unchecked = self.unchecked or label
             return
         value = read(holder, slot)
-        guard = Guard(read, holder, slot, value, label)
+        guard = Guard(read, holder, slot, value, label, is_element=read is _element)
         self.checks[guard.place] = guard
-        if read is not _members:
+        if read not in (_members, _labels):
             self._queue.append((value, label))
 
     def _visit(self, value: Any, label: str) -> None:
-        if is_opaque(value) or value is MISSING or id(value) in self._seen:
+        if is_opaque(value) or value is MISSING or id(value) in self.seen:
             return
-        self._seen[id(value)] = value
+        self.seen[id(value)] = value
         if isinstance(value, np.ndarray):
             if _may_change(value):
                 guard = ArrayGuard(value, label)
                 self.checks[guard.place] = guard
                 self.arrays.append((value, label))
+        elif (
+            isinstance(value, np.random.Generator | np.random.RandomState)
+            or type(value) is random.Random
+        ):
+            self._note_generator(lambda: value, label)
+        elif isinstance(value, BuiltinMethodType):
+            self._queue.append((value.__self__, label))
         elif isinstance(value, FunctionType):
             self._visit_function(value)
         elif isinstance(value, MethodType):
@@ -149,9 +163,12 @@ class Reach:
         for name, cell in zip(code.co_freevars, f.__closure__ or (), strict=True):
             self._guard(_cell, cell, None, name)
         if self._is_users(f.__globals__.get("__name__")):
-            read, names = _mentions(code)
-            self._names.update(names)
-            for name in read:
+            found = mentions(code)
+            self._names |= found.names
+            self._strings |= found.strings
+            self.consulted |= found.consulted
+            self._queue += [(sys.modules.get(name), name) for name in found.imports]
+            for name in dict.fromkeys(found.globals):
                 if name in f.__globals__:
                     self._guard(_entry, f.__globals__, name, name)
             defaults = [*(f.__defaults__ or ()), *(f.__kwdefaults__ or {}).values()]
@@ -164,7 +181,7 @@ class Reach:
         elif isinstance(value, set):
             self._guard(_members, value, None, label)
         elif isinstance(value, dict | list | deque):
-            self._guard(_length, value, None, f"len({label})")
+            self._guard(_labels, value, None, label)
             read = _entry if isinstance(value, dict) else _element
             for slot in [*value] if isinstance(value, dict) else range(len(value)):
                 self._guard(read, value, slot, f"{label}[{slot!r}]")
@@ -183,6 +200,8 @@ class Reach:
         if _package(kinds[0].__module__) in ("tapewire", "numpy", "logging"):
             return
         names = set() if is_class else {*_namespace(value)}
+        if isinstance(value, UserDict | UserList | ChainMap):
+            self._names |= {"data", "maps"}
         for name, member in self._members_of(kinds):
             if not name.startswith("__"):
                 names.add(name)
@@ -202,23 +221,12 @@ class Reach:
             for name in sorted(left if every else left & self._names):
                 left.remove(name)
                 self._guard(_attribute, holder, name, f"{label}.{name}")
+            if every and not isinstance(holder, type | FunctionType | dict | list | tuple):
+                for name in sorted(self._strings):  # it may ask for one that is not there yet
+                    if (_attribute, id(holder), name) not in self.checks:
+                        self._guard(_attribute, holder, name, f"{label}.{name}")
 
 
 def _may_change(array: np.ndarray[Any, Any]) -> bool:
     base = array.base
     return array.flags.writeable or (isinstance(base, np.ndarray) and _may_change(base))
-
-
-def lasting(before: Reach, after: Reach) -> list[Guard | ArrayGuard]:
-    """The checks of `after`, less those of state that the trace itself changed, such as a counter.
-
-    What the trace filled in for the first time is still checked, unless it appended it to a list.
-    """
-
-    def is_steady(place: Any) -> bool:
-        old = before.checks.get(place)
-        if old is None:
-            return place[0] is not _element or (_length, place[1], None) not in before.checks
-        return old.was_empty or old.holds()
-
-    return [check for place, check in after.checks.items() if is_steady(place)]

@@ -16,9 +16,10 @@ from tapewire.core.staging import WithChanges, stage
 from tapewire.core.tensor import Tensor
 from tapewire.core.trace import Source, Trace, identity
 from tapewire.core.values import host_array, type_of
+from tapewire.ir.dtypes import HostArray
 from tapewire.ir.types import TensorType
-from tapewire.tracing import containers, reach
-from tapewire.tracing.arguments import Arguments, is_keyed_by_identity
+from tapewire.tracing import containers, effects, reach
+from tapewire.tracing.arguments import Arguments, Same, is_keyed_by_identity
 from tapewire.tracing.guards import Alive, Check, weakly
 
 _LARGE = 1024 * 1024  # bytes that take about as long to compare as a call takes
@@ -31,9 +32,12 @@ class Entry:
     numbers: Sequence[int]  # the Python numbers that each call brings
     scalars: Sequence[int]  # and NumPy's
     loose: Sequence[int]  # the arrays that were not contiguous
+    zero_dim: Sequence[int] | None  # the 0-d ndarrays, if `+=` had to tell them from scalars
     changed: Sequence[containers.Path]
     checks: Sequence[Check]
     remarks: Sequence[str]
+    arrays: Sequence[HostArray]  # the host arrays, and
+    reached: Collection[int]  # the ids of all objects, that it reads other than as arguments
 
     def admits(self, arguments: Arguments) -> list[Any] | None:
         """The program's host slots, if the trace holds for these arguments."""
@@ -41,6 +45,8 @@ class Entry:
         for i, key in self.fixed:
             if static_key(leaves[i]) != key:
                 return None
+        if self.zero_dim is not None and self.zero_dim != arguments.zero_dim:
+            return None
         if self.program.layout_matters and _loose(arguments) != self.loose:
             return None
         return self.program.admits([leaves[i] for i in self.numbers])
@@ -50,11 +56,14 @@ class Entry:
         for i in self.scalars:
             leaves[i] = host_array(leaves[i])
         if self.program.writes:
-            check_writes(self.program, leaves)
+            check_writes(self.program, leaves, self.arrays)
+        parents = (
+            containers.parents(arguments.given, self.changed, self.reached) if self.changed else ()
+        )
         result = self.program.run(leaves, slots)
         if not self.changed:
             return result
-        containers.store(arguments.given, self.changed, [*result.changes.values()])
+        containers.store(parents, self.changed, [*result.changes.values()])
         return result.returned
 
 
@@ -78,12 +87,17 @@ def trace_call(
     numbers = [i for i in arguments.numbers if i in changing and type(leaves[i]) in (int, float)]
     scalars = [i for i in arguments.numbers if i in changing and i not in numbers]
     changed: list[containers.Path] = []
+    made: dict[int, Tensor] = {}
 
     def stand_in(i: int, leaf: Any) -> Any:
         source, key = Source("argument", i, labels[i]), arguments.keys[i]
+        if type(key) is Same:
+            return made[key.position]
         if type(key) is TensorType:
-            tensor = trace.shadow(source, key)
+            tensor = made[i] = trace.shadow(source, key)
             tensor._dense = i not in loose
+            if i in arguments.zero_dim:
+                trace.zero_dim[id(tensor)] = tensor
             return tensor
         if isinstance(leaf, Tensor) and identity(leaf) not in trace.shadows:
             trace.shadow(source, leaf._type, leaf)
@@ -106,13 +120,33 @@ def trace_call(
         return WithChanges(returned, slots) if changes else returned
 
     objects = [(x, labels[i]) for i, x in enumerate(leaves) if type(arguments.keys[i]) is tuple]
-    before = reach.Reach(f, objects)
+    classes = [(kind, kind.__name__) for kind in _classes(arguments.structure)]
+    before = reach.Reach(f, objects + classes)
     program = stage(trace, getattr(f, "__name__", "function"), run)
-    after = reach.Reach(f, objects)
+    after = reach.Reach(f, objects + classes)
     alive = [Alive(weakly(x), label) for x, label in objects if is_keyed_by_identity(x)]
     fixed = [(i, static_key(leaves[i])) for i in arguments.numbers if i not in changing]
-    checks = [*alive, *reach.lasting(before, after)]
-    return Entry(program, fixed, numbers, scalars, loose, changed, checks, _remarks(after))
+    checks = [*alive, *effects.lasting(before, after)]
+    return Entry(
+        program,
+        fixed,
+        numbers,
+        scalars,
+        loose,
+        arguments.zero_dim if trace.shared.scalars_matter else None,
+        changed,
+        checks,
+        _remarks(after),
+        [x for x, _ in after.arrays],
+        {*after.seen} if changed else (),
+    )
+
+
+def _classes(structure: tree.Structure) -> list[type]:
+    """A dataclass is taken apart, but its methods and class attributes are still read."""
+    if structure is None:
+        return []
+    return [structure.kind, *(kind for child in structure.children for kind in _classes(child))]
 
 
 def _remarks(state: reach.Reach) -> list[str]:

@@ -7,17 +7,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from tapewire.ir import dims
-from tapewire.ir.builder import Builder
 from tapewire.ir.connectivity import propagate
+from tapewire.ir.control import walk
 from tapewire.ir.definition import Definition
-from tapewire.ir.graph import Graph, live_nodes
+from tapewire.ir.graph import Graph, Node, live_nodes
 from tapewire.ir.literal import Constant
-from tapewire.ir.ops import VIEWS
-from tapewire_service.autodiff.reverse import expand, sweep
-
-# The backward def repeats these rather than have them saved. A slice is saved, as it may be a
-# small part of something that could otherwise be freed.
-_FREE = (VIEWS - {"slice"}) | {"constant", "dim", "iota"}
+from tapewire_service.autodiff.residuals import FREE
+from tapewire_service.autodiff.reverse import expand, joint
+from tapewire_service.rewrite.prune import prune
 
 
 class Split:
@@ -34,28 +31,33 @@ class Split:
         self.seeded = tuple(j for j, name in enumerate(graph.outputs) if name in active)
         """The positions of the def's own outputs that are connected to those inputs."""
 
-        builder = Builder.extending(graph)
-        saved = _reads(graph, self.seeded, wrt)
-        if unbound := _unbound_dims(graph, saved):
+        builder, _, gradients = joint(graph, self.seeded, wrt)
+        saved = _reads(graph, builder.nodes, gradients)
+        if unbound := _unbound_dims(graph, builder.finish(saved)):
             # A def learns its named dims from its inputs. An empty tensor carries them for free.
             builder.origin = 0
             nothing = builder.add("constant", [], {"value": Constant.of(np.array(False))})
             shape = (0, *map(dims.named, unbound))
             saved += builder.add("broadcast", nothing, {"shape": shape}, [builder.unique("dims")])
         visible = {*graph.inputs, *graph.outputs}
-        outputs = [*graph.outputs, *(name for name in saved if name not in visible)]
+        outputs = (*graph.outputs, *(name for name in saved if name not in visible))
+        whole = prune(builder.extract(graph.inputs, [*outputs, *definition._updates.values()]))
+        forward = Graph(whole.inputs, whole.nodes, outputs, whole.types)
         self.saved = tuple(saved)
-        self.forward = Definition(
-            _titled(self._name, "forward"), builder.finish(outputs), definition._updates
-        )
+        self.forward = Definition(_titled(self._name, "forward"), forward, definition._updates)
 
     def backward(self, seeded: Sequence[int], wrt: Sequence[int]) -> Definition:
         """The def from `saved` and the cotangents of some forward outputs, to inputs' gradients.
 
         An outer tape seeds intermediates too. What that needs beyond `saved` is recomputed.
         """
-        builder, cotangents, gradients = _joint(self.forward._graph, seeded, wrt)
-        graph = builder.extract([*self.saved, *cotangents], gradients)
+        forward = self.forward._graph
+        builder, cotangents, found = joint(forward, seeded, wrt)
+        gradients = [
+            builder.add("identity", [g], {}, [builder.unique(f"d.{forward.inputs[i]}")])[0]
+            for i, g in zip(wrt, found, strict=True)
+        ]
+        graph = prune(builder.extract([*self.saved, *cotangents], gradients))
         return Definition(_titled(self._name, "backward"), graph)
 
 
@@ -63,31 +65,17 @@ def _titled(name: str, role: str) -> str:
     return f"{name[-200:]}.{role}"
 
 
-def _joint(
-    graph: Graph, seeded: Sequence[int], wrt: Sequence[int]
-) -> tuple[Builder, list[str], list[str]]:
-    """The graph with its reverse sweep appended, the cotangent inputs, and the gradients."""
-    builder = Builder.extending(graph)
-    targets, sources = [graph.outputs[j] for j in seeded], [graph.inputs[i] for i in wrt]
-    cotangents = [builder.input(builder.unique(f"d.{y}"), graph.types[y]) for y in targets]
-    found = sweep(builder, graph.nodes, zip(targets, cotangents, strict=True), sources)
-    gradients = [
-        builder.add("identity", [g], {}, [builder.unique(f"d.{x}")])[0]
-        for x, g in zip(sources, found, strict=True)
-    ]
-    return builder, cotangents, gradients
-
-
-def _reads(graph: Graph, seeded: Sequence[int], wrt: Sequence[int]) -> list[str]:
+def _reads(graph: Graph, nodes: Sequence[Node], gradients: Sequence[str]) -> list[str]:
     """The forward values that the backward pass reads, in the order in which they are made."""
-    builder, _, gradients = _joint(graph, seeded, wrt)
-    costly = [name for node in graph.nodes if node.op not in _FREE for name in node.outputs]
+    costly = [x for node in nodes[: len(graph.nodes)] if node.op not in FREE for x in node.outputs]
     candidates = [*graph.inputs, *costly]
-    read = {x for node in live_nodes(builder.nodes, gradients, candidates) for x in node.inputs}
+    read = {*gradients, *(x for n in live_nodes(nodes, gradients, candidates) for x in n.inputs)}
+    if any(node.op == "custom_gradient" for node in walk(graph)):
+        read.update(graph.inputs)  # a second derivative may go where the first did not
     return [name for name in candidates if name in read]
 
 
-def _unbound_dims(graph: Graph, saved: Sequence[str]) -> list[str]:
+def _unbound_dims(graph: Graph, saved: Graph) -> list[str]:
     declared = dims.names(dim for type_ in graph.types_of(graph.inputs) for dim in type_.shape)
-    bound = {dims.name_of(dim) for type_ in graph.types_of(saved) for dim in type_.shape}
+    bound = {dims.name_of(dim) for type_ in saved.types_of(saved.outputs) for dim in type_.shape}
     return sorted(declared - bound)

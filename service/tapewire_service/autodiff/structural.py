@@ -15,7 +15,7 @@ from tapewire_service.autodiff.elementwise import Rule, chain, equal, where
 from tapewire_service.autodiff.expr import Expr, apply
 
 
-def _along(x: Expr, axis: int, start: Dim, size: Dim, step: int = 1) -> Expr:
+def along(x: Expr, axis: int, start: Dim, size: Dim, step: int = 1) -> Expr:
     def per_axis(others: Sequence[Any], this: Any) -> tuple[Any, ...]:
         return (*others[:axis], this, *others[axis + 1 :])
 
@@ -25,13 +25,13 @@ def _along(x: Expr, axis: int, start: Dim, size: Dim, step: int = 1) -> Expr:
 
 
 def _flip(x: Expr, axis: int = 0) -> Expr:
-    return _along(x, axis, x.shape[axis] - 1, x.shape[axis], -1)
+    return along(x, axis, x.shape[axis] - 1, x.shape[axis], -1)
 
 
 def _delay(x: Expr, first: float) -> Expr:
     """`x` moved one place along axis 0, with `first` in front."""
     padded = apply("concatenate", x.full(first, (1, *x.shape[1:])), x, axis=0)
-    return _along(padded, 0, 0, x.shape[0])
+    return along(padded, 0, 0, x.shape[0])
 
 
 def _inverse(axes: Sequence[int]) -> list[int]:
@@ -93,7 +93,7 @@ def _concatenate(g: Expr, y: Expr, *parts: Expr, axis: int) -> list[Expr]:
     pieces = []
     start: Dim = 0
     for part in parts:
-        pieces.append(_along(g, axis, start, part.shape[axis]))
+        pieces.append(along(g, axis, start, part.shape[axis]))
         start = start + part.shape[axis]
     return pieces
 
@@ -113,6 +113,18 @@ STRUCTURAL_RULES: dict[str, tuple[Rule | None, ...]] = {
         lambda g, y, x, new, **at: apply("update_slice", g, new.full(0), **at),
         lambda g, y, x, new, **at: apply("slice", g, sizes=new.shape, **at),
     ),
+    "dynamic_slice": (
+        lambda g, y, x, *at, axes, sizes: apply(
+            "dynamic_update_slice", x.full(0), g, *at, axes=axes
+        ),
+    ),
+    "dynamic_update_slice": (
+        lambda g, y, x, new, *at, axes: apply(
+            "dynamic_update_slice", g, new.full(0), *at, axes=axes
+        ),
+        lambda g, y, x, new, *at, axes: apply("dynamic_slice", g, *at, axes=axes, sizes=new.shape),
+    ),
+    "require": (None, lambda g, *_, **failure: g),
     "gather": (lambda g, y, x, *at: apply("scatter_add", x.full(0), g, *at),),
     "scatter": (lambda g, y, x, new, *at: apply("scatter", g, new.full(0), *at), _scattered),
     "scatter_add": (lambda g, *_: g, lambda g, y, x, new, *at: apply("gather", g, *at)),

@@ -39,7 +39,7 @@ def fuse(
 
     for place in reversed(range(len(graph.nodes))):
         node = graph.nodes[place]
-        (name,) = node.outputs
+        name = node.outputs[0]
         if not fusable(node):
             steps[place] = node
             if layouts[name].base != name:

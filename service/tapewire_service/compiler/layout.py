@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
+from tapewire.ir.control import is_stack
 from tapewire.ir.graph import Graph, Node
 
 
@@ -51,13 +52,15 @@ def lay_out(graph: Graph) -> dict[str, Layout]:
     """Each value's layout. A value that is its own base is stored; any other is a view."""
 
     def stored(name: str) -> Layout:
-        shape = graph.types[name].sizes
+        shape = (
+            () if is_stack(graph.types[name]) else graph.types[name].sizes
+        )  # only scans read those
         return Layout(name, 0, shape, _dense_strides(shape))
 
     layouts = {name: stored(name) for name in graph.inputs}
     for node in graph.nodes:
-        (name,) = node.outputs
-        own = stored(name)
-        view = _view(node, layouts[node.inputs[0]], own.shape) if node.inputs else None
-        layouts[name] = view or own
+        for name in node.outputs:
+            own = stored(name)
+            view = _view(node, layouts[node.inputs[0]], own.shape) if node.inputs else None
+            layouts[name] = view or own
     return layouts

@@ -6,8 +6,7 @@ through its namespace, so nothing that a client wrote is ever compiled.
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, Protocol
@@ -15,14 +14,28 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from tapewire.errors import Error
-from tapewire.ir.builder import specialize
+from tapewire.ir.control import LOOPS, NESTING, Loop
 from tapewire.ir.dtypes import INT64
 from tapewire.ir.graph import Graph, Node
+from tapewire.ir.specialize import specialize
 from tapewire.ir.types import TensorType
+from tapewire_service.compiler import control
 from tapewire_service.compiler.kernel import Launch
-from tapewire_service.compiler.schedule import ExponentCheck, Policy, Schedule, schedule
+from tapewire_service.compiler.ownership import Ownership
+from tapewire_service.compiler.schedule import (
+    ExponentCheck,
+    Policy,
+    Schedule,
+    Step,
+    reads_of,
+    schedule,
+)
 from tapewire_service.compiler.simplify import simplify
+from tapewire_service.compiler.supervisor import Supervisor
 from tapewire_service.kernels.table import KERNELS, check_exponent
+from tapewire_service.kernels.updates import IN_PLACE, undoing
+
+_ORIGINS = "origins"  # in a plan's namespace: the def's node for each line of the source
 
 
 class Backend(Protocol):
@@ -39,29 +52,36 @@ class Backend(Protocol):
 class Plan:
     output_types: tuple[TensorType, ...]
     passed: tuple[int | None, ...]
-    """For each output that is simply one of the inputs, that input's position."""
+    """For each output that is the very array of an input, that input's position."""
     peak_bytes: int
-    """The most that its results and intermediates hold at once."""
+    """The most that its results and intermediates hold at once, but for while loops' stacks."""
     kernels: int
     source: str
-    _function: Callable[..., tuple[Any, ...]]
-    _origins: Sequence[int | None]  # by line of the source
+    function: Callable[..., tuple[Any, ...]]
 
-    def run(self, arrays: Sequence[Any]) -> tuple[Any, ...]:
+    def run(self, arrays: Sequence[Any], supervisor: Supervisor) -> tuple[Any, ...]:
         """The inputs must be C-contiguous, and the outputs are."""
         try:
-            return self._function(*arrays)
+            return self.function(supervisor, *arrays)
         except Error as error:
-            if error.__traceback__ and (inside := error.__traceback__.tb_next):
-                error._node = self._origins[inside.tb_lineno - 1]
+            traceback = error.__traceback__
+            while traceback is not None:  # the innermost plan has the last word
+                if origins := traceback.tb_frame.f_globals.get(_ORIGINS):
+                    error._node = origins[traceback.tb_lineno - 1]
+                traceback = traceback.tb_next
             raise
 
 
-def compile_plan(graph: Graph, sizes: Mapping[str, int], backend: Backend) -> Plan:
-    """Compile a graph without `gradient` nodes, for these sizes of its named dims."""
+def compile_plan(
+    graph: Graph, sizes: Mapping[str, int], backend: Backend, borrowed: Collection[int] = ()
+) -> Plan:
+    """Compile a graph without `gradient` nodes, for these sizes of its named dims.
+
+    It may write parts of the `borrowed` inputs, and then notes how to undo that.
+    """
     graph = specialize(graph, sizes)
     graph = simplify(graph)
-    return _Writer(schedule(graph, backend.policy), backend).plan()
+    return _Writer(schedule(graph, backend.policy), backend, (), borrowed).plan(None)
 
 
 class _Line(NamedTuple):
@@ -72,13 +92,19 @@ class _Line(NamedTuple):
 
 
 class _Writer:
-    def __init__(self, steps: Schedule, backend: Backend) -> None:
+    def __init__(
+        self, steps: Schedule, backend: Backend, owned: Collection[int], borrowed: Collection[int]
+    ) -> None:
         self._schedule, self._backend = steps, backend
         self._graph, self._layouts = steps.graph, steps.layouts
+        inputs = steps.graph.inputs
+        self._memory = Ownership(steps, [inputs[i] for i in (*owned, *borrowed)])
+        self._borrowed = {inputs[i]: i for i in borrowed}  # and what they become in place
         self._namespace: dict[str, Any] = {"xp": backend.xp, "empty": backend.xp.empty}
-        self._symbols = {name: f"v{i}" for i, name in enumerate(steps.graph.inputs)}
+        self._symbols = {name: f"v{i}" for i, name in enumerate(inputs)}
         self._views: dict[str, Node] = {}  # not written until something reads them
         self._lines: list[_Line] = []
+        self._kernels = len(steps.launches)
 
     def _global(self, value: Any) -> str:
         symbol = f"g{len(self._namespace)}"
@@ -98,9 +124,12 @@ class _Writer:
             self._call(view)
         return self._symbols[name]
 
+    def _assign(self, node: Node, value: str) -> None:
+        targets = ", ".join(map(self._local, node.outputs))
+        self._lines.append(_Line(f"{targets} = {value}", node.inputs, node.outputs, node.origin))
+
     def _call(self, node: Node) -> None:
-        xp, (name,) = self._backend.xp, node.outputs
-        kernel = partial(KERNELS[node.op], xp, **node.attrs)
+        name, kernel = node.outputs[0], partial(KERNELS[node.op], self._backend.xp, **node.attrs)
         operands = [self._read(operand) for operand in node.inputs]
         is_view = self._layouts[name].base != name
         if node.op == "constant" or (is_view and operands[0] in self._namespace):
@@ -108,11 +137,75 @@ class _Writer:
             return
         call = f"{self._global(kernel)}({', '.join(operands)})"
         if not is_view:  # what is stored must be a dense array, and never a NumPy scalar
-            call = f"xp.asarray({call}, order='C')"
-        self._lines.append(_Line(f"{self._local(name)} = {call}", node.inputs, [name], node.origin))
+            dense = "xp.asarray({}, order='C')"
+            call = (
+                dense.format(call)
+                if len(node.outputs) == 1
+                else f"[{dense.format('x')} for x in {call}]"
+            )
+            for output in node.outputs:
+                self._memory.make(output)
+        self._assign(node, call)
+
+    def _update(self, node: Node) -> None:
+        """Write into the first operand, which nothing will read again."""
+        xp, target, (name,) = self._backend.xp, node.inputs[0], node.outputs
+        operands = ", ".join(map(self._read, node.inputs))
+        if (base := self._memory.base(target)) in self._borrowed:
+            self._borrowed[name] = self._borrowed[base]
+            undo = self._global(partial(undoing, node.op, xp, **node.attrs))
+            code = f"boss.journal.append({undo}({operands}))"
+            self._lines.append(_Line(code, node.inputs, [], node.origin))
+        self._memory.make(name, self._memory.take(target))
+        self._assign(
+            node, f"{self._global(partial(IN_PLACE[node.op], xp, **node.attrs))}({operands})"
+        )
+
+    def _nested(self, node: Node) -> int:
+        """Returns the bytes that it needs while it runs."""
+        memory, operands, owned, copied = self._memory, [], [], 0
+        taken: list[tuple[TensorType, int]] = []
+        carries = range(0)
+        if node.op in LOOPS:
+            loop = Loop.of(node)
+            carries = range(len(loop.captures), len(loop.captures) + len(loop.carries))
+        for i, name in enumerate(node.inputs):
+            operands.append(self._read(name))
+            may_overwrite = i in carries or node.op not in LOOPS
+            if (
+                may_overwrite
+                and memory.may_take(name, node.inputs)
+                and memory.base(name) not in self._borrowed
+            ):
+                owned.append(i)
+                taken.append((self._graph.types[name], memory.take(name)))
+            elif i in carries or not self._layouts[name].is_dense():
+                operands[-1] += ".copy()"
+                owned.append(i)
+                copied += 0 if i in carries else memory.size(name)
+
+        def compile_(graph: Graph, inputs: Collection[int], results: int) -> Plan:
+            steps = schedule(graph, self._backend.policy)
+            return _Writer(steps, self._backend, inputs, ()).plan(results)
+
+        runner = control.runner(node, owned, compile_, self._backend.xp)
+        self._kernels += runner.kernels
+        new = 0
+        for name in node.outputs:  # each probably takes the place of an operand of its type
+            old = next((x for x in taken if x[0] == self._graph.types[name]), None)
+            if old is None:
+                new += memory.size(name)
+            else:
+                taken.remove(old)
+            memory.make(name, old and old[1])
+        call = f"{self._global(runner.function)}({', '.join(['boss', *operands])})"
+        self._assign(node, f"{call}[0]" if len(node.outputs) == 1 else call)
+        inside = runner.peak_bytes if node.op in LOOPS else max(runner.peak_bytes - new, 0)
+        return copied + inside + sum(weight for _, weight in taken)
 
     def _allocate(self, name: str) -> str:
         dtype, shape = self._graph.types[name]
+        self._memory.make(name)
         return f"{self._local(name)} = empty({self._global(shape)}, {self._global(dtype)})"
 
     def _launch(self, launch: Launch, launcher: Callable[..., None]) -> None:
@@ -122,63 +215,74 @@ class _Writer:
         code = "; ".join([*allocations, f"{self._global(launcher)}({parameters}, {arrays})"])
         self._lines.append(_Line(code, launch.reads, launch.stores, launch.origin))
 
-    def _result(self, name: str) -> str:
-        """A result may share all of another array, but must not keep a larger one alive."""
-        layout = self._layouts[name]
-        whole = math.prod(layout.shape) == math.prod(self._layouts[layout.base].shape)
-        symbol = self._read(name)
-        return symbol if whole and layout.is_dense() else f"{symbol}.copy()"
-
-    def plan(self) -> Plan:
-        launchers = iter(self._backend.launchers(self._schedule.launches))
-        for step in self._schedule.steps:
-            if isinstance(step, Launch):
-                self._launch(step, next(launchers))
-            elif isinstance(step, ExponentCheck):
-                code = f"{self._global(check_exponent)}(xp, {self._read(step.exponent)})"
-                self._lines.append(_Line(code, [step.exponent], [], step.origin))
-            elif step.op == "empty":
-                self._lines.append(_Line(self._allocate(step.outputs[0]), [], step.outputs, None))
-            elif self._layouts[step.outputs[0]].base != step.outputs[0]:
-                self._views[step.outputs[0]] = step
+    def _step(self, step: Step, launchers: dict[Launch, Callable[..., None]]) -> None:
+        scratch, made = 0, tuple[str, ...]()
+        if isinstance(step, Launch):
+            self._launch(step, launchers[step])
+            made = step.stores
+        elif isinstance(step, ExponentCheck):
+            code = f"{self._global(check_exponent)}(xp, {self._read(step.exponent)})"
+            self._lines.append(_Line(code, [step.exponent], [], step.origin))
+        elif self._memory.base(step.outputs[0]) != step.outputs[0]:
+            self._views[step.outputs[0]] = step
+        else:
+            made = step.outputs
+            if step.op == "empty":
+                self._lines.append(_Line(self._allocate(made[0]), [], made, None))
+            elif step.op in NESTING:
+                scratch = self._nested(step)
+            elif step.op in IN_PLACE and self._memory.may_take(step.inputs[0], step.inputs):
+                self._update(step)
             else:
                 self._call(step)
+        self._memory.advance([*reads_of(step), *made], scratch)
 
-        graph = self._graph
-        results = [self._result(name) for name in graph.outputs]
-        self._lines.append(
-            _Line(f"return ({''.join(f'{x}, ' for x in results)})", graph.outputs, [], None)
-        )
-        types = graph.types_of(graph.outputs)
-        copied = sum(t.nbytes for t, x in zip(types, results, strict=True) if x.endswith(")"))
-        body, peak = self._with_releases(copied)
-        header = f"def plan({', '.join(self._symbols[name] for name in graph.inputs)}):"
-        source = "\n    ".join([header, *body])
+    def _results(self, owned: int | None) -> list[bool]:
+        """Whether to copy each output.
+
+        A def's may share all of another array, but must not keep a larger one alive. Of a nested
+        graph's, the first `owned` share nothing, and the rest are only read.
+        """
+        memory, outputs = self._memory, self._graph.outputs
+        if owned is None:
+            return [not memory.is_whole(name) for name in outputs]
+        firsts = {memory.base(x): j for j, x in reversed([*enumerate(outputs[:owned])])}
+        return [
+            j < owned
+            and not (memory.is_whole(x) and memory.owns(x) and firsts[memory.base(x)] == j)
+            for j, x in enumerate(outputs)
+        ]
+
+    def plan(self, owned: int | None) -> Plan:
+        graph, launches = self._graph, self._schedule.launches
+        launchers = dict(zip(launches, self._backend.launchers(launches), strict=True))
+        for step in self._schedule.steps:
+            self._step(step, launchers)
+        copies = [*zip(graph.outputs, self._results(owned), strict=True)]
+        results = "".join(f"{self._read(x)}{'.copy()' * copied}, " for x, copied in copies)
+        self._lines.append(_Line(f"return ({results})", graph.outputs, [], None))
+        self._memory.advance([], sum(self._memory.size(x) for x, copied in copies if copied))
+
+        header = f"def plan({', '.join(['boss', *(self._symbols[x] for x in graph.inputs)])}):"
+        source = "\n    ".join([header, *self._with_releases()])
+        self._namespace[_ORIGINS] = [None, *(line.origin for line in self._lines)]
         exec(compile(source, "<tapewire plan>", "exec"), self._namespace)
-        origins = [None, *(line.origin for line in self._lines)]
-        kernels = len(self._schedule.launches)
         positions = {name: i for i, name in enumerate(graph.inputs)}
-        passed = tuple(map(positions.get, graph.outputs))
-        return Plan(types, passed, peak, kernels, source, self._namespace.pop("plan"), origins)
+        for name, i in self._borrowed.items():
+            if graph.types[name] == graph.types[graph.inputs[i]]:
+                positions[name] = i
+        types, passed = graph.types_of(graph.outputs), tuple(map(positions.get, graph.outputs))
+        function = self._namespace.pop("plan")
+        return Plan(types, passed, self._memory.peak, self._kernels, source, function)
 
-    def _with_releases(self, copied: int) -> tuple[list[str], int]:
-        """The lines, each dropping what it was the last to need; and the peak that this leaves."""
+    def _with_releases(self) -> list[str]:
+        """The lines, each dropping what it was the last to need."""
         last_use: dict[str, int] = {}
         for index, line in enumerate(self._lines):
             for name in (*line.reads, *line.makes):
                 last_use[name] = last_use[self._layouts[name].base] = index
-        dying: dict[int, list[str]] = {}
+        body = [line.code for line in self._lines]
         for name in (name for line in self._lines for name in line.makes):
-            dying.setdefault(last_use[name], []).append(name)
-
-        def weight(names: Sequence[str]) -> int:
-            return sum(self._graph.types[x].nbytes for x in names if self._layouts[x].base == x)
-
-        body, live, peak = [], 0, 0
-        for index, line in enumerate(self._lines[:-1]):
-            live += weight(line.makes)
-            peak = max(peak, live)
-            dead = dying.get(index, [])
-            live -= weight(dead)
-            body.append("".join([line.code, *(f"; del {self._symbols[x]}" for x in dead)]))
-        return [*body, self._lines[-1].code], max(peak, live + copied)
+            if last_use[name] < len(body) - 1:
+                body[last_use[name]] += f"; del {self._symbols[name]}"
+        return body

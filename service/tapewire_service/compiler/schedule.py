@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
+from tapewire.ir.elementwise import POINTWISE
 from tapewire.ir.graph import Graph, Node
 from tapewire_service.compiler.fusion import Region, fuse
 from tapewire_service.compiler.kernel import Launch, lower
 from tapewire_service.compiler.layout import Layout, lay_out
-from tapewire_service.compiler.simplify import POINTWISE
 
 
 class Policy(NamedTuple):
@@ -29,6 +30,12 @@ class ExponentCheck(NamedTuple):
 
 
 Step = Node | Launch | ExponentCheck
+
+
+def reads_of(step: Step) -> Sequence[str]:
+    if isinstance(step, Launch):
+        return step.reads
+    return [step.exponent] if isinstance(step, ExponentCheck) else step.inputs
 
 
 class Schedule(NamedTuple):

@@ -8,12 +8,15 @@ from typing import Any
 
 from tapewire.errors import Error
 from tapewire.ir.builder import Builder
-from tapewire.ir.elementwise import ELEMENTWISE
-from tapewire.ir.graph import Graph, Node, live_nodes
+from tapewire.ir.control import LOOPS, NESTING, Loop, graphs_of
+from tapewire.ir.elementwise import POINTWISE
+from tapewire.ir.graph import Graph, Node
 from tapewire.ir.literal import Constant
 from tapewire_service.kernels.interpreter import evaluate
+from tapewire_service.kernels.updates import IN_PLACE
+from tapewire_service.rewrite.hoist import add_loop
+from tapewire_service.rewrite.prune import prune
 
-POINTWISE = frozenset({*ELEMENTWISE, "where", "cast"})
 _REARRANGING = frozenset({"broadcast", "reshape", "transpose", "slice"})
 
 
@@ -24,10 +27,31 @@ def simplify(graph: Graph) -> Graph:
     """
     rewriter = _Rewriter(graph)
     renamed = {name: name for name in graph.inputs}
-    for node in live_nodes(graph.nodes, graph.outputs):
+    for node in prune(graph).nodes:
         rewriter.builder.origin = node.origin
-        renamed[node.outputs[0]] = rewriter.rewrite(node, [renamed[x] for x in node.inputs])
-    return rewriter.builder.extract(graph.inputs, [renamed[name] for name in graph.outputs])
+        inputs = [renamed[x] for x in node.inputs]
+        is_plain = len(node.outputs) == 1 and node.op not in NESTING
+        made = [rewriter.rewrite(node, inputs)] if is_plain else rewriter.nested(node, inputs)
+        renamed.update(zip(node.outputs, made, strict=True))
+    return _updates_last(prune(rewriter.builder.finish(renamed[name] for name in graph.outputs)))
+
+
+def _updates_last(graph: Graph) -> Graph:
+    """Put each update off until its result is needed, so that the old value's readers go first."""
+    waiting: dict[str, Node] = {}
+    nodes: list[Node] = []
+
+    def release(names: Sequence[str]) -> None:
+        nodes.extend(waiting.pop(name) for name in names if name in waiting)
+
+    for node in graph.nodes:
+        release(node.inputs)
+        if node.op in IN_PLACE:
+            waiting[node.outputs[0]] = node
+        else:
+            nodes.append(node)
+    release(graph.outputs)
+    return Graph(graph.inputs, tuple(nodes), graph.outputs, graph.types)
 
 
 class _Rewriter:
@@ -36,6 +60,7 @@ class _Rewriter:
         self._types = graph.types
         self._seen: dict[Hashable, str] = {}
         self._uniform: dict[str, Constant] = {}
+        self._makers: dict[str, Node] = {}
         for name in graph.inputs:
             self.builder.input(name, graph.types[name])
 
@@ -43,6 +68,7 @@ class _Rewriter:
         key = (op, *inputs, *sorted(attrs.items()))
         if key not in self._seen:
             (self._seen[key],) = self.builder.add(op, inputs, attrs)
+            self._makers[self._seen[key]] = self.builder.nodes[-1]
         return self._seen[key]
 
     def _fill(self, value: Constant, shape: tuple[int, ...]) -> str:
@@ -66,10 +92,32 @@ class _Rewriter:
             return self._uniform[inputs[0]]
         if node.op in POINTWISE or node.op == "dim":
             try:
-                return Constant.of(evaluate(node, [self._uniform[x].array() for x in inputs]))
+                return Constant.of(evaluate(node, [self._uniform[x].array() for x in inputs])[0])
             except Error:
                 pass  # it fails again when the plan runs, and is reported with its node
         return None
+
+    def nested(self, node: Node, inputs: list[str]) -> Sequence[str]:
+        if node.op == "custom_gradient":
+            return inputs[: len(node.outputs)]
+        attrs = {**node.attrs, **{key: simplify(x) for key, x in graphs_of(node).items()}}
+        if node.op in LOOPS:
+            return add_loop(self.builder, Loop.of(node._replace(inputs=tuple(inputs), attrs=attrs)))
+        return self.builder.add(node.op, inputs, attrs)
+
+    def _add_in_place(self, total: str, term: str) -> str | None:
+        """To add what is zero but for a part, touch only that part, as a loop's gradient must."""
+        node = self._makers.get(term)
+        if node is None or node.op not in IN_PLACE or self._number(node.inputs[0]) != 0:
+            return None
+        _, new, *indices = node.inputs
+        if node.op == "scatter":
+            return None
+        if node.op != "scatter_add":
+            window = {**node.attrs, "sizes": self.builder.types[new].shape}
+            old = self._emit(node.op.replace("update_", ""), [total, *indices], window)
+            new = self._emit("add", [old, new], {})
+        return self._emit(node.op, [total, new, *indices], node.attrs)
 
     def rewrite(self, node: Node, inputs: list[str]) -> str:
         op, type_ = node.op, self._types[node.outputs[0]]
@@ -85,6 +133,10 @@ class _Rewriter:
                 return inputs[0]
             if g is not None or (d is not None and math.isfinite(d) and d > 0):
                 op = "multiply"  # the guard could change nothing
+        if op == "add" and (
+            summed := self._add_in_place(*inputs) or self._add_in_place(*inputs[::-1])
+        ):
+            return summed
         if op == "multiply":
             for factor, other in (inputs, inputs[::-1]):
                 if self._number(factor) == 1:

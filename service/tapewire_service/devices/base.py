@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -14,6 +14,7 @@ from tapewire.ir.types import TensorType
 from tapewire_service.compiler.kernel import Launch
 from tapewire_service.compiler.plan import Plan, compile_plan
 from tapewire_service.compiler.schedule import Policy
+from tapewire_service.compiler.supervisor import Supervisor
 
 
 class Device(ABC):
@@ -44,13 +45,25 @@ class Device(ABC):
     def synchronize(self) -> None:
         """Waits until the work that was started has finished."""
 
-    def compile(self, graph: Graph, sizes: Mapping[str, int]) -> Plan:
+    def compile(
+        self, graph: Graph, sizes: Mapping[str, int], borrowed: Collection[int] = ()
+    ) -> Plan:
         with self.active():
-            return compile_plan(graph, sizes, self)
+            return compile_plan(graph, sizes, self, borrowed)
 
-    def run(self, plan: Plan, arrays: Sequence[Any]) -> tuple[Any, ...]:
+    def run(self, plan: Plan, arrays: Sequence[Any], supervisor: Supervisor) -> tuple[Any, ...]:
         with self.active():
-            return plan.run(arrays)
+            return plan.run(arrays, supervisor)
+
+    def undo(self, supervisor: Supervisor) -> None:
+        """Take back a plan's writes to the inputs that it borrowed."""
+        with self.active():
+            while supervisor.journal:
+                supervisor.journal.pop()()
+
+    def copy(self, array: Any) -> Any:
+        with self.active():
+            return array.copy()
 
     def from_host(self, array: HostArray) -> Any:
         """The caller gives the array up."""

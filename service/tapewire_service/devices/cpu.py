@@ -16,10 +16,10 @@ import numpy as np
 
 from tapewire.errors import ResourceExhausted
 from tapewire.ir.dtypes import HostArray
+from tapewire.ir.elementwise import POINTWISE
 from tapewire_service.compiler.expressions import SCALAR_ON_CPU
 from tapewire_service.compiler.kernel import Launch
 from tapewire_service.compiler.schedule import Policy
-from tapewire_service.compiler.simplify import POINTWISE
 from tapewire_service.devices.base import Device
 from tapewire_service.devices.c_compiler import CCompiler, CompilerError
 

@@ -7,11 +7,11 @@ from contextlib import contextmanager
 from typing import Any
 
 from tapewire.ir.dtypes import HostArray
+from tapewire.ir.elementwise import POINTWISE
 from tapewire.lru import Lru
 from tapewire_service.compiler import cuda_source
 from tapewire_service.compiler.kernel import Kernel, Launch
 from tapewire_service.compiler.schedule import Policy
-from tapewire_service.compiler.simplify import POINTWISE
 from tapewire_service.devices.base import Device
 
 _THREADS, _MAX_BLOCKS = 256, 1 << 16

@@ -7,10 +7,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from tapewire.errors import InvalidIndex
-from tapewire.ir.dtypes import INT64, accumulator
 
 
-def _rows(xp: Any, x: Any, indices: Sequence[Any]) -> Any:
+def row_numbers(xp: Any, x: Any, indices: Sequence[Any]) -> Any:
     """The indices as one flat array of row numbers, with the indexed axes seen as one."""
     rows = None
     for index, size in zip(indices, x.shape, strict=False):
@@ -26,40 +25,45 @@ def _rows(xp: Any, x: Any, indices: Sequence[Any]) -> Any:
     return rows
 
 
-def _as_rows(x: Any, axes: int) -> Any:
+def as_rows(x: Any, axes: int) -> Any:
     return x.reshape((math.prod(x.shape[:axes]), math.prod(x.shape[axes:])))
 
 
 def gather(xp: Any, x: Any, *indices: Any) -> Any:
-    rows = _rows(xp, x, indices)
+    rows = row_numbers(xp, x, indices)
     shape = indices[0].shape + x.shape[len(indices) :]
     if 0 in shape:
         return xp.empty(shape, x.dtype)
     if not x.flags.c_contiguous:  # seeing it as rows would copy all of it
         return x[tuple(index.reshape(-1) for index in indices)].reshape(shape)
-    return _as_rows(x, len(indices)).take(rows, axis=0).reshape(shape)
+    return as_rows(x, len(indices)).take(rows, axis=0).reshape(shape)
 
 
-def scatter(xp: Any, x: Any, new: Any, *indices: Any) -> Any:
-    """Of repeated indices the last wins. CuPy leaves that open, so only winners are written."""
-    rows = _rows(xp, x, indices)
-    result = x.copy()
-    if new.size:
-        order = rows.argsort(kind="stable")
-        ordered = rows[order]
-        last = xp.concatenate([ordered[1:] != ordered[:-1], xp.full((1,), True)])
-        winners = order[last]
-        _as_rows(result, len(indices))[rows[winners]] = _as_rows(new, indices[0].ndim)[winners]
-    return result
+def window(starts: Sequence[int], sizes: Sequence[int], steps: Sequence[int]) -> tuple[Any, ...]:
+    def axis(start: int, size: int, step: int) -> slice:
+        if size <= 1:
+            return slice(start, start + 1) if size else slice(0, 0)
+        stop = start + size * step
+        return slice(start, stop if stop >= 0 else None, step)
+
+    return (*map(axis, starts, sizes, steps), ...)
 
 
-def scatter_add(xp: Any, x: Any, new: Any, *indices: Any) -> Any:
-    rows = _rows(xp, x, indices)
-    wide = accumulator(x.dtype) if x.dtype.kind == "f" else INT64  # CuPy has no narrow atomics
-    result = x.astype(wide, order="C")
-    if new.size:
-        # NumPy's `at` is fast only for one flat index array.
-        width = math.prod(x.shape[len(indices) :])
-        places = (rows[:, None] * width + xp.arange(width, dtype=INT64)).reshape(-1)
-        xp.add.at(result.reshape(-1), places, new.astype(wide, copy=False).reshape(-1))
-    return result.astype(x.dtype, copy=False)
+def dynamic_window(
+    shape: Sequence[int], sizes: Sequence[int], axes: Sequence[int], starts: Sequence[Any]
+) -> tuple[Any, ...]:
+    """A negative start counts from the end. A window that does not fit is never moved or cut."""
+    index = [slice(None)] * len(shape)
+    for axis, start in zip(axes, map(int, starts), strict=True):
+        at = start + shape[axis] if start < 0 else start
+        if not 0 <= at <= shape[axis] - sizes[axis]:
+            what = (
+                f"index {start}" if sizes[axis] == 1 else f"a slice of {sizes[axis]} from {start}"
+            )
+            raise InvalidIndex(f"{what} is out of bounds for axis {axis} with size {shape[axis]}")
+        index[axis] = slice(at, at + sizes[axis])
+    return (*index, ...)
+
+
+def dynamic_slice(xp: Any, x: Any, *starts: Any, axes: Sequence[int], sizes: Sequence[int]) -> Any:
+    return x[dynamic_window(x.shape, sizes, axes, starts)].copy()

@@ -1,19 +1,20 @@
 """One kernel for each op: `kernel(xp, *arrays, **attrs)`, where `xp` is NumPy or CuPy.
 
-Arrays are never written once they are made. A view op may return a view; any other returns
+Operands are never written. A view op may return a view; any other returns
 memory of its own. Structural kernels keep to what both modules do alike. The elementwise ones
 run on NumPy only, because CuPy's division, powers and casts differ; a GPU gets generated code.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
-from tapewire.errors import InvalidValue
+from tapewire.errors import InvalidValue, by_name
 from tapewire.ir.dtypes import FLOAT64, INT64, UINT64, DType, accumulator
 from tapewire.ir.elementwise import ELEMENTWISE
 from tapewire_service.kernels import indexing
+from tapewire_service.kernels.updates import IN_PLACE
 
 Kernel = Callable[..., Any]
 
@@ -36,20 +37,14 @@ def _chain(xp: Any, g: Any, d: Any) -> Any:
     return xp.where(g == 0, g, g * d)
 
 
-def _window(starts: Sequence[int], sizes: Sequence[int], steps: Sequence[int]) -> tuple[Any, ...]:
-    def axis(start: int, size: int, step: int) -> slice:
-        if size <= 1:
-            return slice(start, start + 1) if size else slice(0, 0)
-        stop = start + size * step
-        return slice(start, stop if stop >= 0 else None, step)
-
-    return (*map(axis, starts, sizes, steps), ...)
+def _on_a_copy(update: Kernel) -> Kernel:
+    return lambda xp, x, *rest, **attrs: update(xp, x.copy(), *rest, **attrs)
 
 
-def _update_slice(xp: Any, x: Any, new: Any, starts: Sequence[int], steps: Sequence[int]) -> Any:
-    result = x.copy()
-    result[_window(starts, new.shape, steps)] = new
-    return result
+def _require(xp: Any, condition: Any, x: Any, error: str, message: str) -> Any:
+    if not condition:
+        raise by_name(error)(message)
+    return x.copy()
 
 
 def _wide(dtype: DType) -> DType:
@@ -109,12 +104,12 @@ KERNELS: dict[str, Kernel] = {
     "broadcast": lambda xp, x, shape: xp.broadcast_to(x, shape),
     "reshape": lambda xp, x, shape: x.reshape(shape),
     "transpose": lambda xp, x, axes: x.transpose(axes),
-    "slice": lambda xp, x, starts, sizes, steps: x[_window(starts, sizes, steps)],
-    "update_slice": _update_slice,
+    "slice": lambda xp, x, starts, sizes, steps: x[indexing.window(starts, sizes, steps)],
+    "dynamic_slice": indexing.dynamic_slice,
+    "require": _require,
     "concatenate": lambda xp, *parts, axis: xp.concatenate(parts, axis=axis),
     "gather": indexing.gather,
-    "scatter": indexing.scatter,
-    "scatter_add": indexing.scatter_add,
+    **{name: _on_a_copy(update) for name, update in IN_PLACE.items()},
     "sum": _accumulating("sum"),
     "prod": _accumulating("prod"),
     "cumsum": _accumulating("cumsum"),

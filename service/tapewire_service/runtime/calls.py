@@ -8,6 +8,7 @@ from typing import NamedTuple
 from tapewire.errors import Cancelled, InvalidValue, quote
 from tapewire.ir.types import TensorType
 from tapewire_service.devices.base import Device
+from tapewire_service.runtime import variables
 from tapewire_service.runtime.feeds import Claim, Feed, Item
 from tapewire_service.runtime.functions import Function
 from tapewire_service.runtime.session import Session
@@ -69,7 +70,7 @@ def run(call: Call, session: Session) -> list[Value]:
 
 
 def _type(operand: Operand) -> TensorType:
-    return (operand.read() if isinstance(operand, Variable) else operand).buffer.type
+    return operand.type if isinstance(operand, Variable) else operand.buffer.type
 
 
 def _check_wiring(call: Call) -> None:
@@ -111,23 +112,15 @@ def _with_items(call: Call, claim: Claim) -> list[Operand]:
 
 
 def _execute(call: Call, inputs: list[Operand], session: Session) -> list[Value]:
-    function, meter = call.function, session.meter
-    by_id = {x.id: x for x in inputs if isinstance(x, Variable)}
-    locks = [by_id[key].lock for key in sorted(by_id)]
-    for lock in locks:
-        lock.acquire()
-    try:
-        values = [x.read() if isinstance(x, Variable) else x for x in inputs]
-        while locks and not function.updated:  # a reader needs only a consistent snapshot
-            locks.pop().release()
-        outputs, updates = apply(function, values, call.device, meter, call.tapes)
-        session.lane.check_cancelled()
-        if updates:
-            targets = [x for i in function.updated if isinstance(x := inputs[i], Variable)]
-            updates = [new.on(x.device, meter) for x, new in zip(targets, updates, strict=True)]
-            for variable, new in zip(targets, updates, strict=True):
-                variable.buffer = new
-        return outputs
-    finally:
-        for lock in locks:
-            lock.release()
+    function, meter, device = call.function, session.meter, call.device
+    if not function.updated:
+        return apply(function, variables.snapshot(inputs)[0], device, meter, call.tapes)[0]
+    targets = [x for i in function.updated if isinstance(x := inputs[i], Variable)]
+    # Once a plan has written in place and ended, nothing may fail: no tape, and no move.
+    in_place = not call.tapes and all(x.device is device for x in targets)
+    with variables.writing(inputs):
+        values, lent = variables.snapshot(inputs, function.patched if in_place else ())
+        outputs, updates = apply(function, values, device, meter, call.tapes, lent)
+        moved = [new.on(x.device, meter) for x, new in zip(targets, updates, strict=True)]
+        variables.commit(targets, moved)
+    return outputs

@@ -58,8 +58,9 @@ class Feed:
     spec: Spec | None
     structure: str | None
     capacity: int
-    producers: int
+    producers: int | None  # until someone says, there is one
     finished: int = 0
+    started: bool = False  # whether a producer has come
     closed: bool = False
     deleted: bool = False
     failure: str | None = None
@@ -83,7 +84,7 @@ class Feed:
             "name": self.name,
             "spec": self.spec and [type_.to_json() for type_ in self.spec],
             "capacity": self.capacity,
-            "producers": self.producers,
+            "producers": self.producers or 1,
             "size": len(self.items),
             "closed": self.closed,
             "waiting": len(self.claims),
@@ -132,7 +133,7 @@ class Claim:
                 return InvalidValue(f"the feed {quote(feed.name)} cannot hold one call's items")
             left = len(feed.items)
             if feed.ended and left < self.takes[feed] and not (self.partial and left):
-                if feed.failure is not None and not left:
+                if feed.failure is not None:
                     return Cancelled(f"a producer of {quote(feed.name)} failed: {feed.failure}")
                 state = f"has only {left} item(s) left" if left else "drained"
                 return FeedClosed(f"the feed {quote(feed.name)} is closed and {state}")
@@ -179,13 +180,15 @@ class Feeds:
         with self._lock:
             feed = self._named.get(name)
             if feed is None or (feed.ended and not feed.items):
-                feed = Feed(name, spec, structure, capacity or DEFAULT_CAPACITY, producers or 1)
+                feed = Feed(name, spec, structure, capacity or DEFAULT_CAPACITY, producers)
                 self._named[name] = feed
             asked = {"spec": spec, "capacity": capacity, "producers": producers}
             for label, value in asked.items():
-                if value is not None and value != (have := getattr(feed, label)):
+                have = getattr(feed, label)
+                if value not in (None, have) and (have is not None or label == "spec"):
                     clash = f"the {label} {_show(have)}, not {_show(value)}"
                     raise Conflict(f"the feed {quote(name)} has {clash}")
+            feed.producers = feed.producers or producers
             return feed
 
     def get(self, name: str) -> Feed:
@@ -214,6 +217,7 @@ class Feeds:
         with self._lock:
             for feed in claim.feeds:
                 feed.claims[claim] = None
+                feed.started |= feed in claim.puts
             self._settle(claim.feeds, claim)
 
     def withdraw(self, claim: Claim, error: Error) -> None:
@@ -259,7 +263,7 @@ class Feeds:
             if not feed.closed:
                 feed.finished += counts
                 feed.failure = feed.failure or failure
-                feed.closed = feed.finished >= feed.producers
+                feed.closed = feed.finished >= (feed.producers or 1)
                 self._settle([feed])
 
     def shut(self, reason: str) -> None:

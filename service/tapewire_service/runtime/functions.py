@@ -11,6 +11,7 @@ from functools import cached_property
 from tapewire.errors import NotFound, quote
 from tapewire.ir import types
 from tapewire.ir.connectivity import dependencies, members
+from tapewire.ir.control import walk
 from tapewire.ir.definition import Definition, from_json
 from tapewire.ir.graph import Graph
 from tapewire.ir.types import TensorType
@@ -18,8 +19,11 @@ from tapewire.lru import Lru
 from tapewire_service.autodiff.reverse import expand
 from tapewire_service.autodiff.split import Split
 from tapewire_service.compiler.plan import Plan
+from tapewire_service.compiler.supervisor import Supervisor
 from tapewire_service.devices.base import Device
+from tapewire_service.kernels.updates import IN_PLACE
 from tapewire_service.runtime.memory import Buffer, Meter
+from tapewire_service.runtime.promise import running
 
 
 class Function:
@@ -50,21 +54,50 @@ class Function:
             if type_ is not None
         )
 
-    def plan(self, given: Sequence[TensorType], device: Device) -> Plan:
-        key = (device, *given)
+    @cached_property
+    def patched(self) -> tuple[int, ...]:
+        """The updated inputs of which it replaces only parts, and so could change in place.
+
+        Readers of a variable wait while that goes on, so a def that may never end has none.
+        """
+        if any(node.op == "while" for node in walk(self.graph)):
+            return ()
+        sources: dict[str, str] = {}
+        for node in self.graph.nodes:
+            if node.op in IN_PLACE or node.op in ("reassign", "identity", "reshape"):
+                operand = node.inputs[node.op == "reassign"]
+                sources[node.outputs[0]] = sources.get(operand, operand)
+        pairs = zip(self.updated, self.definition._updates.items(), strict=True)
+        return tuple(i for i, (old, new) in pairs if sources.get(new) == old)
+
+    def plan(
+        self, given: Sequence[TensorType], device: Device, borrowed: tuple[int, ...] = ()
+    ) -> Plan:
+        key = (device, borrowed, *given)
         return self._plans.get(key) or self._plans.put(
-            key, device.compile(self._expanded, self.bind(given))
+            key, device.compile(self._expanded, self.bind(given), borrowed)
         )
 
-    def run(self, inputs: Sequence[Buffer], device: Device, meter: Meter) -> list[Buffer]:
-        plan = self.plan([x.type for x in inputs], device)
+    def run(
+        self, inputs: Sequence[Buffer], device: Device, meter: Meter, borrowed: tuple[int, ...] = ()
+    ) -> list[Buffer]:
+        """It may change the `borrowed` inputs, unless it fails or is cancelled."""
+        plan = self.plan([x.type for x in inputs], device, borrowed)
         meter.admit(plan.peak_bytes, device)
         inputs = [x if x.device is device else x.on(device, meter) for x in inputs]
-        arrays = device.run(plan, [x.array for x in inputs])
+        boss = Supervisor(running.check, lambda size: meter.admit(plan.peak_bytes + size, device))
+        try:
+            arrays = device.run(plan, [x.array for x in inputs], boss)
+            boss.check()
+        except BaseException:
+            device.undo(boss)
+            raise
         if plan.kernels:
             meter.launched(plan.kernels)
         return [
-            Buffer(array, type_, device, meter) if i is None else inputs[i]
+            Buffer(array, TensorType(type_.dtype, array.shape), device, meter)
+            if i is None
+            else inputs[i]
             for array, type_, i in zip(arrays, plan.output_types, plan.passed, strict=True)
         ]
 

@@ -6,13 +6,13 @@ import asyncio
 import queue
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from tapewire.errors import Cancelled, Error
 from tapewire_service.runtime.feeding import timed_out
 from tapewire_service.runtime.feeds import Claim, Feed, Feeds
-from tapewire_service.runtime.promise import Promise, Signal, detached
+from tapewire_service.runtime.promise import Promise, Signal, all_settled, detached, running
 
 _CLOSING_GRACE = 2.0  # seconds that a closing session still waits for a feed to move
 
@@ -20,7 +20,7 @@ _CLOSING_GRACE = 2.0  # seconds that a closing session still waits for a feed to
 class Job:
     """`run` returns a value for each of `results`. `report` hears of a failure before they do."""
 
-    __slots__ = ("cancellable", "epoch", "report", "results", "run")
+    __slots__ = ("after", "cancellable", "done", "epoch", "report", "results", "run")
 
     def __init__(
         self,
@@ -30,13 +30,40 @@ class Job:
         cancellable: bool = False,
     ) -> None:
         self.run, self.results, self.report, self.cancellable = run, results, report, cancellable
-        self.epoch = 0
+        self.epoch, self.done = 0, False
+        self.after: Sequence[Job] | None = None  # None holds it to its place in the lane
+
+    def follow(self, operands: Sequence[Promise], may_overtake: bool) -> None:
+        """While a feed holds the lane, this may run early, once the jobs that it needs have."""
+        if may_overtake:
+            self.after = [x.job for x in operands if x.job is not None and x.job is not self]
+        for promise in (*self.results, *(x for x in operands if x.is_state)):
+            promise.job = self
+
+    def finish(self) -> None:
+        """Let go of everything, since promises still point here."""
+        self.done, self.after, self.results, self.report, self.run = True, (), (), None, tuple
 
     def fail(self, error: Error) -> None:
         if self.report is not None:
             self.report(error)
         for promise in self.results:
             promise.settle(error=error)
+
+
+def _prerequisites(last: Job | None) -> Iterable[Job]:
+    """The unfinished jobs up to this one, in an order that works; none if one cannot run early."""
+    ordered: dict[Job, None] = {}
+    stack = [] if last is None else [last]
+    while stack:
+        if (after := stack[-1].after) is None:
+            return ()
+        missing = next((x for x in after if not x.done and x not in ordered), None)
+        if missing is None:
+            ordered[stack.pop()] = None
+        else:
+            stack.append(missing)
+    return ordered
 
 
 class Lane:
@@ -51,6 +78,7 @@ class Lane:
         self._claim: Claim | None = None
         self._wake = threading.Event()
         self._watchers: set[Callable[[], None]] = set()
+        self._wanted: set[Promise] = set()
         self._closed = False
         self._grace: float | None = None
 
@@ -91,12 +119,14 @@ class Lane:
         self._jobs.put(None)
 
     def _work(self) -> None:
+        vars(running)["check"] = self.check_cancelled
         while (job := self._jobs.get()) is not None:
-            self._job = job
             self._do(job)
-            self._job = job = None  # an idle lane holds no tensors
 
     def _do(self, job: Job) -> None:
+        if job.done:
+            return
+        outer, self._job = self._job, job
         try:
             self.check_cancelled()
             values = job.run()
@@ -105,6 +135,24 @@ class Lane:
         else:
             for promise, value in zip(job.results, values, strict=False):
                 promise.settle(value)
+        job.finish()
+        self._job = outer
+
+    async def results(self, promises: Sequence[Promise], timeout: float | None) -> float | None:
+        """Wait for these. The jobs that they need do not wait behind a call that a feed holds."""
+        wanted = [x for x in promises if not x.settled]
+        self._wanted.update(wanted)
+        if wanted and self._claim is not None:
+            self._wake.set()
+        try:
+            return await all_settled(promises, timeout)
+        finally:
+            self._wanted.difference_update(wanted)
+
+    def _overtake(self) -> None:
+        for promise in self._wanted.copy():
+            for job in () if promise.settled else _prerequisites(promise.job):
+                self._do(job)
 
     def check_cancelled(self) -> None:
         job = self._job
@@ -131,6 +179,7 @@ class Lane:
     def _await(self, claim: Claim, timeout: float | None) -> None:
         began = time.monotonic()
         while not claim.decided:
+            self._overtake()
             self.check_cancelled()
             waited, grace = time.monotonic() - began, self._grace
             if timeout is not None and waited >= timeout:

@@ -47,7 +47,7 @@ class Meter:
 
 
 class Buffer:
-    """An array that is never written again, so tensors, tapes, variables and feeds can share it."""
+    """An array that tensors, tapes, variables and feeds share. Only a sole holder may write it."""
 
     __slots__ = ("_meter", "array", "device", "type")
 

@@ -16,6 +16,14 @@ log = logging.getLogger(__name__)
 _lock = threading.Lock()
 
 
+class _Running(threading.local):
+    def check(self) -> None:
+        """Raises if this thread's work has been called off. A lane puts its own check here."""
+
+
+running = _Running()
+
+
 def detached(error: Exception) -> Error:
     """An equal `Error` with no traceback, which would keep a failed call's tensors alive."""
     if isinstance(error, MemoryError):
@@ -31,10 +39,12 @@ def detached(error: Exception) -> Error:
 class Promise:
     """Settles once, from any thread, with a value or an error."""
 
-    __slots__ = ("_callbacks", "error", "settled", "value")
+    __slots__ = ("_callbacks", "error", "is_state", "job", "settled", "value")
 
     def __init__(self) -> None:
-        self.settled = False
+        self.settled = self.is_state = False
+        self.job: Any = None
+        """The job that will settle it; for state, such as a variable, the latest that uses it."""
         self.value: Any = None
         self.error: Error | None = None
         self._callbacks: tuple[Callable[[], None], ...] = ()

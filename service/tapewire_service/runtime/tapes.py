@@ -99,7 +99,12 @@ def reached(dependencies: Sequence[int], inputs: int) -> int:
 
 
 def apply(
-    function: Function, inputs: Sequence[Value], device: Device, meter: Meter, tapes: Sequence[Tape]
+    function: Function,
+    inputs: Sequence[Value],
+    device: Device,
+    meter: Meter,
+    tapes: Sequence[Tape],
+    borrowed: tuple[int, ...] = (),
 ) -> tuple[list[Value], list[Buffer]]:
     """Run a function, and record it on the tapes that track an input which reaches an output.
 
@@ -113,7 +118,7 @@ def apply(
             wrt |= watched
     buffers, count = [x.buffer for x in inputs], len(function.graph.outputs)
     if not recorders:
-        results = function.run(buffers, device, meter)
+        results = function.run(buffers, device, meter, borrowed)
         return [Value(x) for x in results[:count]], results[count:]
 
     derivative = function.derivative(wrt)

@@ -2,46 +2,125 @@
 
 from __future__ import annotations
 
+import sys
 import threading
-from typing import Literal
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from types import SimpleNamespace
+from typing import Any, Literal
+
+import numpy as np
 
 from tapewire.errors import Conflict, NotFound, quote
 from tapewire.ir import types
 from tapewire.ir.dtypes import is_inexact
 from tapewire.ir.graph import check_name
 from tapewire_service.runtime.memory import Buffer
+from tapewire_service.runtime.promise import running
 from tapewire_service.runtime.tapes import Entry, Value
 
 IfExists = Literal["error", "open", "replace"]
+_POLL = 0.05  # seconds between a waiter's checks for cancellation
+
+
+_state = threading.Condition()  # guards every variable's buffer, and is never held for long
 
 
 class Variable:
-    """Assigning swaps the buffer, so whatever holds the old value keeps it. Writers take `lock`."""
+    """Assigning swaps the buffer, so whatever holds the old value keeps it. Writers take `lock`.
+
+    A buffer that nothing else holds may be `lent` to a call, to change in place.
+    """
 
     def __init__(self, buffer: Buffer, name: str | None, trainable: bool) -> None:
         self.name, self.trainable = name, trainable
         self.type, self.device = buffer.type, buffer.device
         self.buffer: Buffer | None = buffer
-        self.lock = threading.Lock()
+        self.lock, self.lent = threading.Lock(), False
         entry = Entry(trainable=trainable)
         self.id = entry.number
         self._link = (entry, 0) if is_inexact(buffer.type.dtype) else None
 
     def read(self) -> Value:
-        buffer = self.buffer
-        if buffer is None:
+        """This may wait for a call, so it is not for the event loop."""
+        return snapshot([self])[0][0]
+
+    def _value(self) -> Value:
+        if self.buffer is None:
             label = "this variable" if self.name is None else f"the variable {quote(self.name)}"
             raise NotFound(f"{label} has been deleted or replaced")
-        return Value(buffer, self._link)
+        return Value(self.buffer, self._link)
+
+    def _is_sole_holder(self) -> bool:
+        return self.buffer is not None and _holders(self) == _SOLE[self.buffer.array.base is None]
 
     def assign(self, buffer: Buffer) -> None:
         types.bind([("the new value", self.type, buffer.type)])
-        with self.lock:
+        with writing([self]):
             self.read()
-            self.buffer = buffer
+            commit([self], [buffer])
 
     def describe(self) -> dict[str, object]:
         return {**self.type.to_json(), "device": self.device.name, "trainable": self.trainable}
+
+
+def _holders(variable: Any) -> tuple[int, ...]:
+    """Tensors, tapes and feeds share buffers, and a view shares an array, all by reference."""
+    counts = sys.getrefcount(variable.buffer), sys.getrefcount(variable.buffer.array)
+    has_base = variable.buffer.array.base is not None
+    return (*counts, sys.getrefcount(variable.buffer.array.base) if has_base else 0)
+
+
+# What those counts are when nothing else holds it, for a view and for an array of its own.
+_SOLE = (
+    _holders(SimpleNamespace(buffer=SimpleNamespace(array=np.zeros(1)[:]))),
+    _holders(SimpleNamespace(buffer=SimpleNamespace(array=np.zeros(1)))),
+)
+
+
+def snapshot(
+    operands: Sequence[Value | Variable], borrow: Sequence[int] = ()
+) -> tuple[list[Value], tuple[int, ...]]:
+    """The operands' values at one moment, and which of `borrow` the caller may change.
+
+    Only a caller that is `writing` may borrow.
+    """
+    with _state:
+        while any(type(x) is Variable and x.lent for x in operands):
+            _state.wait(_POLL)
+            running.check()
+        lent = []
+        for i in borrow:
+            x = operands[i]
+            if isinstance(x, Variable) and operands.count(x) == 1 and x._is_sole_holder():
+                x.lent = True
+                lent.append(i)
+        return [x._value() if isinstance(x, Variable) else x for x in operands], tuple(lent)
+
+
+@contextmanager
+def writing(operands: Sequence[Value | Variable]) -> Iterator[None]:
+    """Holds the variables against other writers. Taking them in id order rules out deadlock."""
+    held: list[Variable] = []
+    try:
+        for _, variable in sorted({x.id: x for x in operands if isinstance(x, Variable)}.items()):
+            while not variable.lock.acquire(timeout=_POLL):
+                running.check()
+            held.append(variable)
+        yield
+    finally:
+        with _state:
+            for variable in held:
+                variable.lent = False
+                variable.lock.release()
+            _state.notify_all()
+
+
+def commit(variables: Sequence[Variable], buffers: Sequence[Buffer]) -> None:
+    with _state:
+        for variable, buffer in zip(variables, buffers, strict=True):
+            if variable.buffer is not None:  # else it has been deleted since
+                variable.buffer = buffer
 
 
 class Variables:
@@ -80,7 +159,7 @@ class Variables:
         with self._lock:
             if variable.name is not None and self._named.get(variable.name) is variable:
                 del self._named[variable.name]
-        with variable.lock:
+        with _state:
             variable.buffer = None
 
     def all(self) -> dict[str, Variable]:

@@ -221,3 +221,10 @@ def test_an_entry_goes_as_soon_as_its_result_does(session):
         assert session.stats()["live_bytes"] == x.nbytes + 8
     finally:
         gc.enable()
+
+
+def test_an_implicit_download_cannot_cut_a_gradient(session):
+    x = np.ones(2)
+    for f in (lambda w: x.dot(w), lambda w: np.mean([w[0], w[1]])):
+        with pytest.raises(tw.TraceError, match="cut its gradient"):
+            tw.grad(f)(x)

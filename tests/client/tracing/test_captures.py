@@ -1,6 +1,8 @@
+import collections
 import dataclasses
 import functools
 import json
+import random
 import types
 
 import numpy as np
@@ -204,3 +206,115 @@ def test_changes_that_cannot_be_carried_back_are_refused():
     with pytest.raises(tw.TraceError, match="shares memory"):
         tw.function(lambda a, b: a.__iadd__(b))(x, x[::-1])
     assert_same(x, X)
+
+
+def test_what_a_dataclasss_methods_read_is_followed():
+    k = 2.0
+
+    @dataclasses.dataclass
+    class Model:
+        w: object
+        offset = 0.0
+
+        def scaled(self, x):
+            return x * self.w * k + self.offset
+
+        @tw.function
+        def __call__(self, x):
+            return self.scaled(x)
+
+    model = Model(tw.Variable(1.0))
+    assert model(X).tolist() == [2, 4]
+    k = 7.0
+    assert model(X).tolist() == [7, 14]
+    Model.offset = 1.0
+    assert model(X).tolist() == [8, 15]
+
+
+@pytest.mark.parametrize(
+    ("state", "read", "change"),
+    [
+        (types.SimpleNamespace(), lambda s: getattr(s, "k", 1), lambda s: setattr(s, "k", 2)),
+        (collections.UserDict(k=1), lambda s: s["k"], lambda s: s.update(k=2)),
+        ({"k": 1}.get, lambda s: s("k"), lambda s: s.__self__.update(k=2)),
+        ({"a": 1, "b": 2}, lambda s: next(iter(s.values())), lambda s: s.update(a=s.pop("a"))),
+        ([{1}], lambda s: max(s[0]), lambda s: s[0].add(2)),
+    ],
+)
+def test_state_in_any_container_is_followed(state, read, change):
+    f = tw.function(lambda x: x * read(state))
+    assert f(X).tolist() == [1, 2]
+    change(state)
+    assert f(X).tolist() == [2, 4]
+
+
+def test_python_runs_again_if_it_changes_state_that_it_computes_with():
+    class Averager:
+        def __init__(self):
+            self.t, self.decay = 0, np.ones(2)
+
+        def step(self, x):
+            self.t += 1
+            return x / self.t
+
+        def fade(self, x):
+            self.decay *= 0.5
+            return x * self.decay
+
+    for method in (Averager.step, Averager.fade):
+        f, ours, theirs = tw.function(method), Averager(), Averager()
+        assert_same([f(ours, X) for _ in range(3)], [method(theirs, X) for _ in range(3)])
+
+
+def test_counting_traces_causes_none():
+    count, counts = 0, {"n": 0}
+
+    @tw.function
+    def f(x):
+        nonlocal count
+        count += 1
+        counts["n"] += 1
+        return x
+
+    f(X), f(X[:1]), f(X), f(X[:1])
+    assert count == counts["n"] == 2
+
+
+@pytest.mark.parametrize("rng", [np.random.default_rng(0), np.random, random.Random(0)])
+def test_drawing_random_numbers_in_a_trace_is_refused(rng):
+    with pytest.raises(tw.TraceError, match=r"tw\.random"):
+        tw.function(lambda x: x * rng.random())(X)
+
+
+def test_one_object_by_two_routes_is_one_object_or_an_error():
+    def tied(p):
+        with tw.GradientTape() as tape:
+            tape.watch(p)
+            y = p["a"] * p["b"]
+        return tape.gradient(y, p["a"])
+
+    x, host, params = tw.asarray(3.0), X.copy(), {"w": X}
+    assert float(tw.function(tied)({"a": x, "b": x})) == 6
+    with pytest.raises(tw.TraceError, match="shares memory"):
+        tw.function(lambda a: a.__iadd__(1) + host)(host)
+    with pytest.raises(tw.TraceError, match="another name"):
+        tw.function(lambda p: (p.update(w=p["w"] * 2), params["w"])[1])(params)
+    whole, part = tw.function(lambda a: ((y := a * 2), y[:1]))(X)
+    whole += 1
+    assert part.tolist() == [3]
+
+
+def test_a_0d_ndarray_changes_in_place_and_a_0d_tensor_does_not():
+    f, host, remote = tw.function(lambda s: s.__iadd__(1)), np.array(1.0), tw.asarray(1.0)
+    assert (float(f(remote)), float(f(host)), float(remote), host) == (2, 2, 1, 2)
+
+
+def test_a_refusal_that_the_code_swallows_still_stands():
+    def f(x):
+        try:
+            return float(x.sum())
+        except Exception:
+            return 0.0
+
+    with pytest.raises(tw.TraceError, match="needs the value"):
+        tw.function(f)(X)

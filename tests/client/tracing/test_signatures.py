@@ -112,3 +112,23 @@ print(traced.id, traced.definition.to_json())
     (output,) = {run_python(code, PYTHONHASHSEED=seed).stdout for seed in "12"}
     key, text = output.split()
     assert key == hashlib.sha256(text.encode()).hexdigest()
+
+
+def test_a_variable_is_passed_by_reference_under_named_dims(session):
+    @tw.function(input_signature=[Spec(("n",), "float64"), Spec(("batch", "n"), "float64")])
+    def step(w, x):
+        with tw.GradientTape() as tape:
+            y = (x @ w).sum()
+        w.assign_sub(tape.gradient(y, w))
+
+    w = tw.Variable([0.0, 0.0])
+    step(w, np.ones((3, 2))), step(w, np.ones((1, 2)))
+    assert (w.tolist(), step.trace_count) == ([-4, -4], 1)
+
+
+def test_a_named_dim_acts_as_a_python_int_or_is_refused(session):
+    spec = [Spec(("n",), "int64")]
+    count = tw.function(lambda x: (x.shape[0] > 1) + (x.shape[0] > 2), input_signature=spec)
+    assert int(count([1, 2, 3])) == 2
+    with pytest.raises(tw.TraceError):
+        tw.function(lambda x: x.shape[0] in {1, 2, 3}, input_signature=spec)([1])

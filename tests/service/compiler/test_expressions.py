@@ -8,10 +8,9 @@ import pytest
 
 from tapewire.ir.builder import Builder
 from tapewire.ir.dtypes import BY_NAME
-from tapewire.ir.elementwise import ELEMENTWISE
+from tapewire.ir.elementwise import ELEMENTWISE, POINTWISE
 from tapewire.ir.types import TensorType
 from tapewire_service.compiler.schedule import Policy
-from tapewire_service.compiler.simplify import POINTWISE
 from tapewire_service.kernels.interpreter import interpret
 from tests.support.graphs import run_on
 

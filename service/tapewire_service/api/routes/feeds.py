@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 from typing import Annotated
 
-from fastapi import Query, Response
+from fastapi import HTTPException, Query, Response
 
 from tapewire.errors import InvalidValue
 from tapewire_service.api import bodies, models, routing
@@ -27,6 +27,8 @@ async def list_feeds(runtime: Server) -> object:
 @router.put("/{name:path}", response_model=models.FeedInfo)
 async def open_feed(name: str, runtime: Server, body: models.FeedRequest | None = None) -> object:
     """Open a feed, or create one where there is none or only a closed, drained one."""
+    if name.endswith(("/enqueue", "/dequeue", "/close", "/finish")):
+        raise HTTPException(405, headers={"Allow": "POST"})
     body = body or models.FeedRequest()
     spec = None if body.spec is None else parse_spec([x.model_dump() for x in body.spec])
     return runtime.feeds.open(name, spec, None, body.capacity, body.producers).describe()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import Sequence
 
 from fastapi import Response
@@ -11,13 +12,18 @@ from tapewire_service.api.operands import Operands
 from tapewire_service.api.routing import Server
 from tapewire_service.runtime import backward
 from tapewire_service.runtime.session import value_of
-from tapewire_service.runtime.tapes import Tape
+from tapewire_service.runtime.tapes import Tape, Value
 
 router = routing.router("tapes", "/v1/sessions/{session}/tapes")
 
 
-def _watch(tape: Tape, operands: Operands, names: Sequence[str | models.VariableRef]) -> None:
-    for value in [value_of(operands.named(name)) for name in names]:
+async def _values(operands: Operands, names: Sequence[str | models.VariableRef]) -> list[Value]:
+    found = [operands.named(name) for name in names]
+    return await asyncio.to_thread(lambda: [*map(value_of, found)])  # a variable may be in use
+
+
+async def _watch(tape: Tape, operands: Operands, names: Sequence[str | models.VariableRef]) -> None:
+    for value in await _values(operands, names):
         tape.watch(value)
 
 
@@ -29,7 +35,7 @@ async def create_tape(
     body = body or models.TapeRequest()
     with runtime.using(session) as held:
         tape = held.open_tape(body.persistent)
-        _watch(tape, Operands(runtime, held), body.watch)
+        await _watch(tape, Operands(runtime, held), body.watch)
         return {"id": held.keep(tape)}
 
 
@@ -37,7 +43,7 @@ async def create_tape(
 async def watch(session: str, tape: str, body: models.WatchRequest, runtime: Server) -> object:
     with runtime.using(session) as held:
         operands = Operands(runtime, held)
-        _watch(operands.tape(tape), operands, body.watch)
+        await _watch(operands.tape(tape), operands, body.watch)
         return {"id": tape}
 
 
@@ -56,8 +62,8 @@ async def gradient(
     with runtime.using(session) as held:
         operands = Operands(runtime, held)
         own, outer = operands.tape(tape), [operands.tape(key) for key in dict.fromkeys(body.tapes)]
-        targets = [value_of(operands.named(name)) for name in body.targets]
-        sources = [value_of(operands.named(name)) for name in body.sources]
+        targets = await _values(operands, body.targets)
+        sources = await _values(operands, body.sources)
         given = [None] * len(targets) if body.output_gradients is None else body.output_gradients
         backward.check_count(targets, given)
         seeds = [

@@ -47,7 +47,8 @@ async def put_variable(
 @router.get("/{name:path}", responses=models.TENSOR_REPLY)
 async def get_variable(name: str, request: Request, runtime: Server) -> Response:
     """JSON, or `.npy` with `Accept: application/x-npy`."""
-    return await bodies.send(request, runtime.variables.get(name).read().buffer)
+    value = await asyncio.to_thread(runtime.variables.get(name).read)
+    return await bodies.send(request, value.buffer)
 
 
 @router.delete("/{name:path}", status_code=204)

@@ -34,7 +34,7 @@ class _Stream:
         self._handlers: dict[type, Callable[[int, Any], None]] = {
             **self._feeds.handlers,
             **TensorCommands(runtime, session, outbox).handlers,
-            **LaneCommands(runtime, session, outbox, self._feeds.note_call).handlers,
+            **LaneCommands(runtime, session, outbox, self._feeds).handlers,
             c.Cancel: self._cancel,
             c.List: self._list,
         }

@@ -17,7 +17,7 @@ from tapewire_service.api.stream.outbox import Outbox
 from tapewire_service.api.stream.tensors import look_up, resolve
 from tapewire_service.runtime import feeding
 from tapewire_service.runtime.feeds import Claim, Feed, Item, parse_spec
-from tapewire_service.runtime.promise import Promise, all_settled
+from tapewire_service.runtime.promise import Promise
 from tapewire_service.runtime.session import Session, expect
 from tapewire_service.runtime.state import Runtime
 from tapewire_service.runtime.tapes import Value
@@ -50,6 +50,7 @@ class FeedCommands:
         # By feed, the end of the session's latest call that uses it, and that adds to it.
         self._last_call: Lru[str, Promise] = Lru(_MAX_REMEMBERED)
         self._last_put: Lru[str, Promise] = Lru(_MAX_REMEMBERED)
+        self._opened: Lru[str, Feed] = Lru(_MAX_REMEMBERED)
         self._answered: Lru[int, _Taken] = Lru(_MAX_REMEMBERED)
         self.handlers: dict[type, Callable[[int, Any], None]] = {
             c.OpenFeed: self._open,
@@ -59,6 +60,11 @@ class FeedCommands:
             c.BeginFill: self._begin_fill,
             c.EndFill: self._end_fill,
         }
+
+    def to_take_from(self, name: str) -> Feed:
+        """A late consumer may open a drained feed anew. The rest must still see its end."""
+        feed, opened = self._feeds.get(name), self._opened.get(name)
+        return feed if feed.started or opened is None or opened.deleted else opened
 
     def note_call(self, command: c.Call, end: Promise) -> None:
         for take in command.takes:
@@ -101,6 +107,7 @@ class FeedCommands:
             settings = (spec, command.structure, command.capacity, command.producers)
             name, feeds = command.name, self._feeds
             feed = feeds.open(name, *settings) if command.create else feeds.get(name)
+            self._opened.put(name, feed)
             return {**feed.describe(), "structure": feed.structure}
 
         self._outbox.answer(number, run())
@@ -115,7 +122,7 @@ class FeedCommands:
 
         async def put() -> None:
             left = await self._in_line(last_call, feed, False, timeout)
-            left = await all_settled([x for x in operands if isinstance(x, Promise)], left)
+            left = await session.lane.results([x for x in operands if isinstance(x, Promise)], left)
             values = [expect(resolve(x, device, session), Value) for x in operands]
             item = Item(tuple(x.buffer for x in values), command.structure)
             await feeding.enqueue(self._feeds, feed, item, left)
@@ -131,7 +138,7 @@ class FeedCommands:
         self._outbox.answer(number, put_in_turn(fill) if fill else put(), protected=bool(fill))
 
     def _dequeue(self, number: int, command: c.Dequeue) -> None:
-        session, feed = self._session, self._feeds.get(command.feed)
+        session, feed = self._session, self.to_take_from(command.feed)
         timeout, last_call = feeding.seconds(command.timeout_ms), self._last_call.get(feed.name)
 
         async def take() -> object:
@@ -181,7 +188,8 @@ class FeedCommands:
             raise InvalidValue(
                 f"a session runs at most {_MAX_FILLS} fills, each with its own number"
             )
-        self._fills[command.fill] = _Fill(self._feeds.get(command.feed), command.closes)
+        feed = self._feeds.get(command.feed)
+        self._fills[command.fill], feed.started = _Fill(feed, command.closes), True
         self._outbox.put(Done(number))
 
     def _end_fill(self, number: int, command: c.EndFill) -> None:

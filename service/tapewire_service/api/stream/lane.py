@@ -9,6 +9,7 @@ from typing import Any
 from tapewire.errors import InvalidValue
 from tapewire.wire import commands as c
 from tapewire.wire.replies import Done
+from tapewire_service.api.stream.feeds import FeedCommands
 from tapewire_service.api.stream.outbox import Outbox
 from tapewire_service.api.stream.tensors import look_up, resolve
 from tapewire_service.runtime import backward, calls
@@ -32,10 +33,10 @@ class LaneCommands:
         runtime: Runtime,
         session: Session,
         outbox: Outbox,
-        note_call: Callable[[c.Call, Promise], None],
+        feeds: FeedCommands,
     ) -> None:
         self._runtime, self._session, self._outbox = runtime, session, outbox
-        self._note_call = note_call
+        self._feeds = feeds
         preparers: dict[type, Callable[[int, Any], Work]] = {
             c.Register: self._register,
             c.Call: self._call,
@@ -56,6 +57,8 @@ class LaneCommands:
         makes = type(command) in (c.Register, c.OpenTape, c.OpenVariable)
         names = command.outputs if computes else [command.handle] if makes else []
         results = [Promise() for _ in names]
+        handles = self._session.handles
+        needs = [handles[x] for x in _handles_used(command) if type(x) is str and x in handles]
         try:
             work = prepare(number, command)
             for name in names:
@@ -63,14 +66,16 @@ class LaneCommands:
                     check_handle(name)
         except Exception as exception:
             work = partial(_raise, detached(exception))
-        handles = self._session.handles
         for name, promise in zip(names, results, strict=True):
+            promise.is_state = type(command) in (c.OpenTape, c.OpenVariable)
             if name is not None and not name.startswith("_"):
                 handles[name] = promise
-        if type(command) is c.Call and (command.takes or command.puts):
+        if uses_feeds := type(command) is c.Call and bool(command.takes or command.puts):
             results.append(Promise())
-            self._note_call(command, results[-1])
-        self._session.lane.submit(Job(work, results, partial(self._outbox.fail, number), computes))
+            self._feeds.note_call(command, results[-1])
+        job = Job(work, results, partial(self._outbox.fail, number), computes)
+        job.follow(needs, may_overtake=not uses_feeds)
+        self._session.lane.submit(job)
 
     def _tapes(self, handles: Sequence[str]) -> Callable[[], list[Tape]]:
         promises = [self._session.find(handle, "tape") for handle in dict.fromkeys(handles)]
@@ -85,7 +90,10 @@ class LaneCommands:
         device, tapes = self._runtime.device(command.device), self._tapes(command.tapes)
         operands = look_up(command.inputs, session)
         takes = [
-            calls.Take(feeds.get(x.feed), {position: i for i, position in enumerate(x.inputs)})
+            calls.Take(
+                self._feeds.to_take_from(x.feed),
+                {position: i for i, position in enumerate(x.inputs)},
+            )
             for x in command.takes
         ]
         puts = [calls.Put(feeds.get(x.feed), x.outputs) for x in command.puts]
@@ -190,6 +198,24 @@ class LaneCommands:
             device.synchronize()
         self._outbox.put(Done(number, value()))
         return []
+
+
+def _handles_used(command: Any) -> Sequence[object]:
+    if type(command) is c.Call:
+        return [command.function, *command.inputs, *command.tapes]
+    if type(command) is c.Gradient:
+        return [
+            command.tape,
+            *command.targets,
+            *command.cotangents,
+            *command.sources,
+            *command.tapes,
+        ]
+    if type(command) is c.Watch:
+        return [command.tape, *command.handles]
+    if type(command) is c.OpenVariable:
+        return [command.value]
+    return [command.handle] if type(command) is c.DeleteVariable else []
 
 
 def _raise(error: Exception) -> Sequence[Any]:

@@ -15,7 +15,7 @@ from tapewire_service.api.stream.outbox import Outbox
 from tapewire_service.devices.base import Device
 from tapewire_service.runtime.feeding import seconds
 from tapewire_service.runtime.memory import Buffer
-from tapewire_service.runtime.promise import Promise, all_settled, detached
+from tapewire_service.runtime.promise import Promise, detached
 from tapewire_service.runtime.session import Session, check_handle, expect
 from tapewire_service.runtime.state import Runtime
 from tapewire_service.runtime.tapes import Value
@@ -85,7 +85,7 @@ class TensorCommands:
         promises = [self._session.find(handle) for handle in command.handles]
 
         async def send() -> None:
-            await all_settled(promises, seconds(command.timeout_ms))
+            await self._session.lane.results(promises, seconds(command.timeout_ms))
             buffers = [expect(promise.get(), Value).buffer for promise in promises]
             batch, size = [], 0
             for buffer in buffers:

@@ -1,0 +1,156 @@
+"""Type rules of the ops that hold graphs, and a loop's node taken apart.
+
+A nested graph sees only its own inputs, and the def's named dims. A while loop that stacks outputs
+binds a dim to its trip count. Such a name starts with `_trips`, and is local to its graph.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from tapewire.errors import InvalidValue
+from tapewire.ir import dims
+from tapewire.ir.dims import Dim
+from tapewire.ir.dtypes import BOOL
+from tapewire.ir.graph import Graph, Node
+from tapewire.ir.types import TensorType, check_shape
+
+TRIPS = "_trips"
+LOOPS = frozenset({"scan", "while"})
+BRANCHING = frozenset({"cond", "checkpoint"})
+NESTING = LOOPS | BRANCHING | {"custom_gradient"}
+FLAG = TensorType(BOOL, ())
+
+
+def is_trips(dim: Dim | None) -> bool:
+    return isinstance(dim, dims.Sym) and (dims.name_of(dim) or "").startswith(TRIPS)
+
+
+def is_stack(type_: TensorType) -> bool:
+    """Whether its length is known only once a while loop has run."""
+    return bool(type_.shape) and is_trips(type_.shape[0])
+
+
+def graphs_of(node: Node) -> dict[str, Graph]:
+    if node.op not in NESTING:
+        return {}
+    return {key: x for key, x in sorted(node.attrs.items()) if isinstance(x, Graph)}
+
+
+def walk(graph: Graph) -> Iterator[Node]:
+    """Every node, each before the nodes of the graphs that it holds."""
+    for node in graph.nodes:
+        yield node
+        for inner in graphs_of(node).values():
+            yield from walk(inner)
+
+
+class Loop(NamedTuple):
+    """The body takes the captures, the carries and a row of each of `xs`. It gives the carries,
+    then the rows to stack. A while loop has no `xs`, and a `test` with the body's inputs."""
+
+    captures: Sequence[str]
+    carries: Sequence[str]
+    xs: Sequence[str]
+    body: Graph
+    length: Dim | None
+    reverse: bool = False
+    test: Graph | None = None
+    limit: int | None = None
+
+    @classmethod
+    def of(cls, node: Node) -> Loop:
+        attrs, inputs = dict(node.attrs), node.inputs
+        start = attrs.pop("captures")
+        stop = start + attrs.pop("carries", len(inputs))
+        return cls(inputs[:start], inputs[start:stop], inputs[stop:], **attrs)
+
+    @property
+    def inputs(self) -> list[str]:
+        return [*self.captures, *self.carries, *self.xs]
+
+    def node(self) -> tuple[str, list[str], Mapping[str, Any]]:
+        """The op, its inputs and its attrs."""
+        attrs = {"body": self.body, "captures": len(self.captures), "length": self.length}
+        if self.test is not None:
+            return "while", self.inputs, {**attrs, "test": self.test, "limit": self.limit}
+        return "scan", self.inputs, {**attrs, "carries": len(self.carries), "reverse": self.reverse}
+
+
+def _match(what: str, found: Sequence[TensorType], wanted: Sequence[TensorType]) -> None:
+    if tuple(found) != tuple(wanted):
+        have, want = (", ".join(map(str, group))[:400] for group in (found, wanted))
+        raise InvalidValue(f"{what} should be ({want}), but are ({have})")
+
+
+def _apply(name: str, graph: Graph, inputs: Sequence[TensorType]) -> list[TensorType]:
+    _match(f"the inputs of {name}", graph.types_of(graph.inputs), inputs)
+    outputs = [*graph.types_of(graph.outputs)]
+    if any(map(is_stack, (*inputs, *outputs))):
+        raise InvalidValue(f"what a while loop has stacked cannot enter or leave {name}")
+    return outputs
+
+
+def checkpoint(*inputs: TensorType, body: Graph) -> list[TensorType]:
+    return _apply("body", body, inputs)
+
+
+def cond(
+    flag: TensorType, *inputs: TensorType, if_true: Graph, if_false: Graph
+) -> list[TensorType]:
+    _match("the conditions", [flag], [FLAG])
+    outputs = _apply("if_true", if_true, inputs)
+    _match("the outputs of if_false", _apply("if_false", if_false, inputs), outputs)
+    return outputs
+
+
+def scan(
+    *inputs: TensorType, body: Graph, captures: int, carries: int, length: Dim, reverse: bool
+) -> list[TensorType]:
+    if min(captures, carries) < 0 or (stop := captures + carries) > len(inputs):
+        raise InvalidValue(
+            f"{len(inputs)} inputs are not {captures} captures and {carries} carries"
+        )
+    check_shape((length,))
+    if any(x.shape[:1] != (length,) for x in inputs[stop:]):
+        raise InvalidValue(f"every scanned input needs a first dim of {length}")
+    if is_trips(length) and stop == len(inputs):
+        raise InvalidValue(f"a scan of length {length} needs an input of that length")
+    rows = [TensorType(x.dtype, x.shape[1:]) for x in inputs[stop:]]
+    outputs = _apply("body", body, [*inputs[:stop], *rows])
+    _match("the carries that body gives", outputs[:carries], inputs[captures:stop])
+    stacks = [TensorType(x.dtype, check_shape((length, *x.shape))) for x in outputs[carries:]]
+    return [*outputs[:carries], *stacks]
+
+
+def while_(
+    *inputs: TensorType,
+    test: Graph,
+    body: Graph,
+    captures: int,
+    length: Dim | None,
+    limit: int | None,
+) -> list[TensorType]:
+    _match("the outputs of test", _apply("test", test, inputs), [FLAG])
+    carries = len(inputs) - captures
+    outputs = scan(*inputs, body=body, captures=captures, carries=carries, length=0, reverse=False)
+    if limit is not None and limit < 0:
+        raise InvalidValue("a loop's limit cannot be negative")
+    if length is None:
+        _match("the outputs of body, without a length", outputs, inputs[captures:])
+        return outputs
+    stacks = [TensorType(x.dtype, check_shape((length, *x.shape[1:]))) for x in outputs[carries:]]
+    return [*outputs[:carries], *stacks]
+
+
+def custom_gradient(*inputs: TensorType, backward: Graph, results: int) -> list[TensorType]:
+    stop = results + len(backward.outputs)
+    if results < 1 or stop > len(inputs):
+        raise InvalidValue("custom_gradient takes the results, the arguments, then any captures")
+    ys = inputs[:results]
+    if any(x.dtype.kind != "f" for x in inputs[:stop]):
+        raise InvalidValue("the results and arguments of custom_gradient must be floats")
+    gradients = _apply("backward", backward, [*ys, *ys, *inputs[stop:]])
+    _match("the outputs of backward", gradients, inputs[results:stop])
+    return [*ys]

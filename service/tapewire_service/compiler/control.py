@@ -1,0 +1,119 @@
+"""Running the ops that hold graphs. Each graph is a plan of its own.
+
+A runner may overwrite the operands that it was told it owns, and its caller owns its results.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from tapewire.errors import InvalidValue, ResourceExhausted
+from tapewire.ir.control import LOOPS, Loop, graphs_of
+from tapewire.ir.graph import Graph, Node
+from tapewire.ir.types import TensorType
+from tapewire_service.compiler.supervisor import Supervisor
+
+if TYPE_CHECKING:
+    from tapewire_service.compiler.plan import Plan
+
+Compile = Callable[[Graph, Collection[int], int], "Plan"]
+"""From a graph, the inputs that it owns, and how many of its outputs its caller must own."""
+
+
+class Runner(NamedTuple):
+    function: Callable[..., Sequence[Any]]  # of a supervisor and the operands
+    peak_bytes: int  # of one run of a graph
+    kernels: int
+
+
+def runner(node: Node, owned: Collection[int], compile_: Compile, xp: Any) -> Runner:
+    if node.op in LOOPS:
+        return _loop(Loop.of(node), compile_, xp)
+    flags = int(node.op == "cond")
+    inputs = [i - flags for i in owned if i >= flags]
+    plans = {key: compile_(x, inputs, len(x.outputs)) for key, x in graphs_of(node).items()}
+    peak = max(x.peak_bytes for x in plans.values())
+    kernels = sum(x.kernels for x in plans.values())
+    if not flags:
+        return Runner(plans["body"].function, peak, kernels)
+    yes, no = plans["if_true"].function, plans["if_false"].function
+    return Runner(lambda boss, flag, *xs: (yes if flag else no)(boss, *xs), peak, kernels)
+
+
+def _loop(loop: Loop, compile_: Compile, xp: Any) -> Runner:
+    """Every carry is owned, so a body updates it in place."""
+    first, count = len(loop.captures), len(loop.carries)
+    plans = [compile_(loop.body, range(first, first + count), count)]
+    rows = plans[0].output_types[count:]
+    if loop.test is None:
+        function = _scan(loop, plans[0].function, rows, xp)
+    else:
+        plans.append(compile_(loop.test, (), 0))
+        function = _while(loop, plans[0].function, plans[1].function, rows, xp)
+    return Runner(function, max(x.peak_bytes for x in plans), sum(x.kernels for x in plans))
+
+
+def _scan(loop: Loop, body: Any, rows: Sequence[TensorType], xp: Any) -> Callable[..., Any]:
+    first, count, fixed = len(loop.captures), len(loop.carries), loop.length
+
+    def run(boss: Supervisor, *operands: Any) -> Sequence[Any]:
+        captures, carries, xs = (
+            operands[:first],
+            operands[first : first + count],
+            operands[first + count :],
+        )
+        length = fixed if isinstance(fixed, int) else xs[0].shape[0]
+        if not isinstance(fixed, int):
+            boss.grow(length * sum(row.nbytes for row in rows))
+        stacks = [xp.empty((length, *row.sizes), row.dtype) for row in rows]
+        check, extra = boss.check, boss.extra
+        for t in reversed(range(length)) if loop.reverse else range(length):
+            check()
+            results = body(boss, *captures, *carries, *[x[t, ...] for x in xs])
+            carries, boss.extra = results[:count], extra
+            for j, stack in enumerate(stacks, count):
+                stack[t] = results[j]
+        return (*carries, *stacks)
+
+    return run
+
+
+def _while(
+    loop: Loop, body: Any, test: Any, rows: Sequence[TensorType], xp: Any
+) -> Callable[..., Any]:
+    first, count, row_bytes = len(loop.captures), len(loop.carries), sum(x.nbytes for x in rows)
+
+    def run(boss: Supervisor, *operands: Any) -> Sequence[Any]:
+        captures, carries = operands[:first], operands[first:]
+        stacks = [xp.empty((0, *row.sizes), row.dtype) for row in rows]
+        check, extra, t, room = boss.check, boss.extra, 0, 0
+        while test(boss, *captures, *carries)[0]:
+            check()
+            if t == loop.limit:
+                raise ResourceExhausted(f"the loop has not ended after max_iterations={t}")
+            results = body(boss, *captures, *carries)
+            carries, boss.extra = results[:count], extra
+            if t == room:
+                room += (more := room // 4 + 1)
+                boss.grow(more * row_bytes)
+                stacks, extra = [_resized(xp, stack, room) for stack in stacks], boss.extra
+            for j, stack in enumerate(stacks, count):
+                stack[t] = results[j]
+            t += 1
+        if isinstance(loop.length, int) and t != loop.length:
+            raise InvalidValue(f"the loop made {t} trips, and its length is {loop.length}")
+        boss.extra = extra - (room - t) * row_bytes
+        return (*carries, *[_resized(xp, stack, t) for stack in stacks])
+
+    return run
+
+
+def _resized(xp: Any, stack: Any, length: int) -> Any:
+    shape = (length, *stack.shape[1:])
+    if xp.__name__ == "numpy":  # this moves pages, and makes no second copy
+        stack.resize(shape, refcheck=False)
+        return stack
+    new, kept = xp.empty(shape, stack.dtype), min(length, stack.shape[0])
+    new[:kept] = stack[:kept]
+    return new
