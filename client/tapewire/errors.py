@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import ClassVar
 
+from numpy.linalg import LinAlgError
+
 
 class Error(Exception):
     """The base of every exception that Tapewire raises."""
@@ -76,6 +78,12 @@ class SessionLost(Error):
     code = "session_lost"
 
 
+class NumericsError(Error, FloatingPointError):
+    """A NaN appeared under `tw.check_numerics()`."""
+
+    code = "numerics_error"
+
+
 # Where NumPy raises a built-in exception, ours is an instance of that too.
 
 
@@ -93,6 +101,10 @@ class InvalidIndex(InvalidArgument, IndexError):
 
 class InvalidAxis(InvalidValue, InvalidIndex):
     """An axis that the array lacks; NumPy's `AxisError` has the same two bases."""
+
+
+class LinAlgFailure(InvalidValue, LinAlgError):
+    """An `InvalidArgument` where NumPy raises `LinAlgError`."""
 
 
 class Conflict(InvalidValue):

@@ -102,6 +102,8 @@ except KeyboardInterrupt:
         [sys.executable, "-c", code], env=environment, stdout=subprocess.PIPE
     ) as client:
         until(lambda: server.runtime.feeds.get(name).claims)
+        if "numpy" in wait:
+            until(lambda: any(x.lane._wanted for x in server.runtime.sessions.values()))
         client.send_signal(signal.SIGINT)
         assert client.communicate(timeout=20)[0] == b"8\n"
 

@@ -8,10 +8,12 @@ import contextlib
 import operator
 import threading
 import weakref
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
 
+from tapewire.ir.elementwise import ELEMENTWISE
 from tests.support import cuda_on_host
 
 # name -> the keyword arguments that it takes
@@ -21,14 +23,18 @@ FUNCTIONS = {
     "arange": ("dtype",),
     "empty": (),
     "asarray": ("order",),
-    "asnumpy": (),
+    **dict.fromkeys(("asnumpy", "isfinite", "logical_not", "zeros", "correlate"), ()),
+    **dict.fromkeys(
+        (op for op, row in ELEMENTWISE.items() if "c" in row.kinds and op != "chain"), ()
+    ),
+    "searchsorted": ("side",),
 }
 METHODS = {
-    **dict.fromkeys(("reshape", "transpose", "copy"), ()),
+    **dict.fromkeys(("reshape", "transpose", "copy", "view", "all"), ()),
     **dict.fromkeys(("sum", "prod", "cumsum", "max", "min", "any", "take"), ("axis",)),
     **dict.fromkeys(("argmax", "argmin"), ("axis",)),
     "astype": ("order", "copy"),
-    "argsort": ("kind",),
+    "argsort": ("axis", "kind"),
 }
 ATOMIC_DTYPES = ("int32", "int64", "uint32", "uint64", "float16", "float32", "float64")
 FREE_BYTES = 2 * 1024**3
@@ -136,6 +142,12 @@ def _last_nan(name):
     return position
 
 
+def _without_bfloat16(x):
+    if x.dtype.name == "bfloat16":
+        raise TypeError("CuPy does not do this in bfloat16")
+    return x
+
+
 def _sum(x, axis=None):
     if x.dtype != np.float16 or not x.size or axis == ():
         return x.sum(axis=axis)
@@ -147,6 +159,7 @@ _OWN_METHODS = {
     "argmax": _last_nan("argmax"),
     "argmin": _last_nan("argmin"),
     "sum": _sum,
+    "argsort": lambda x, **options: _without_bfloat16(x).argsort(**options),
 }
 
 
@@ -164,6 +177,8 @@ class ndarray:
             return getattr(self.data, name)
         if name == "base":  # a view's holders are those of its memory
             return self.data if self.data.base is None else self.data.base
+        if name in ("real", "imag"):
+            return _call(lambda x: getattr(x, name), (), self)
         if name == "T":
             return self.transpose()
         if name not in METHODS:
@@ -253,5 +268,8 @@ def module(cache, cards=1, inspect_source=None):
     )
     names = {name: function(name) for name in FUNCTIONS}
     names.update(asarray=_asarray, empty=_empty, asnumpy=lambda x: _unwrap(x).copy())
-    add = SimpleNamespace(at=_add_at)
-    return SimpleNamespace(__name__="cupy", cuda=cuda, add=add, RawKernel=RawKernel, **names)
+    names["matmul"] = partial(_call, lambda a, b: _without_bfloat16(a) @ b, ())
+    names["add"].at = _add_at
+    windows = partial(_call, np.lib.stride_tricks.sliding_window_view, ())
+    names["lib"] = SimpleNamespace(stride_tricks=SimpleNamespace(sliding_window_view=windows))
+    return SimpleNamespace(__name__="cupy", cuda=cuda, RawKernel=RawKernel, **names)

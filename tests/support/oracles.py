@@ -5,6 +5,7 @@ import inspect
 import numpy as np
 
 import tapewire as tw
+from tapewire.ir import dtypes
 
 
 def assert_same(found, expected, ulps=16, exact=False):
@@ -14,25 +15,33 @@ def assert_same(found, expected, ulps=16, exact=False):
     for a, b in zip(tw.tree.leaves(found), tw.tree.leaves(expected), strict=True):
         a, b = np.asarray(a), np.asarray(b)
         assert (a.dtype, a.shape) == (b.dtype, b.shape)
-        if exact or b.dtype.kind != "f":
+        if not dtypes.is_inexact(b.dtype):
             np.testing.assert_array_equal(a, b)
-        else:
-            scale = np.abs(b[np.isfinite(b)]).max(initial=0).astype(float)
-            np.testing.assert_allclose(
-                a.astype(float), b, 0, ulps * float(np.finfo(b.dtype).eps) * scale
-            )
+            continue
+        eps, wide = float(dtypes.finfo(b.dtype).eps), complex if b.dtype.kind == "c" else float
+        a, b = a.astype(wide), b.astype(wide)
+        scale = np.abs(b[np.isfinite(b)]).max(initial=0)
+        np.testing.assert_allclose(a, b, 0, 0 if exact else ulps * eps * scale)
 
 
 def _floats(result):
-    return [y for y in tw.tree.leaves(result) if np.result_type(y).kind == "f"]
+    """The real and imaginary parts of the inexact leaves."""
+    leaves = [(y, np.result_type(y).kind) for y in tw.tree.leaves(result)]
+    return [x for y, kind in leaves for x in {"f": [y], "c": _parts(y, kind)}.get(kind, [])]
+
+
+def _parts(y, kind):
+    return [np.real(y), np.imag(y)] if kind == "c" else []
 
 
 def check_gradients(f, args, order=2, transform=tw.function, oracle=None, seed=0):
     """Hold directional derivatives of a random projection of `f` to differences of plain NumPy."""
     rng, oracle = np.random.default_rng(seed), oracle or f
-    wrt = tuple(i for i, x in enumerate(args) if x.dtype == np.float64)
+    wrt = tuple(i for i, x in enumerate(args) if x.dtype in (np.float64, np.complex128))
     weights = [rng.normal(size=np.shape(y)) for y in _floats(oracle(*[x.copy() for x in args]))]
     direction = {i: rng.normal(size=args[i].shape) for i in wrt}
+    for i in (i for i in wrt if args[i].dtype.kind == "c"):
+        direction[i] = direction[i] + 1j * rng.normal(size=args[i].shape)
 
     def projected(function):
         # The sine gives even a linear function a second derivative.
@@ -44,7 +53,9 @@ def check_gradients(f, args, order=2, transform=tw.function, oracle=None, seed=0
     def along(function):
         def derivative(*xs):
             found = tw.grad(function, wrt)(*xs)
-            return sum(np.sum(g * direction[i]) for i, g in zip(wrt, found, strict=True))
+            return sum(
+                np.real(np.sum(g * np.conj(direction[i]))) for i, g in zip(wrt, found, strict=True)
+            )
 
         return derivative
 

@@ -56,12 +56,14 @@ class Lowering:
         view: bool | Callable[..., bool] = False,
         numbers: bool = False,
         dense: bool = False,
+        is_ufunc: bool = False,
     ) -> None:
         """`view`: whether NumPy's result shares memory with the first argument.
         `numbers`: whether Python numbers are data, so that one def serves all their values.
         `dense`: whether NumPy's result is C-contiguous whatever the arguments are.
+        `is_ufunc`: whether `where=` says which elements of the result to write.
         """
-        self._function, self._name = function, name
+        self._function, self._name, self._is_ufunc = function, name, is_ufunc
         self._view, self._numbers, self._dense = view, numbers, dense
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -82,6 +84,7 @@ class Lowering:
     def _record(self, trace: Trace, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         start, out = len(trace.builder.nodes), kwargs.get("out")
         kwargs = {key: value for key, value in kwargs.items() if key != "out"}
+        mask = kwargs.pop("where", True) if self._is_ufunc else True
         try:
             returned = self._function(*args, **kwargs)
         except TypeError as error:
@@ -89,7 +92,9 @@ class Lowering:
                 raise
             raise self._bad_call(args, kwargs) or error from None
         if out is not None:
-            return TABLE["store"](out, returned)
+            return TABLE["store"](out, returned, mask)
+        if mask is not True:  # the rest of NumPy's result is whatever was in memory
+            returned = tree.map(lambda x: np.where(mask, x, np.zeros((), x.dtype)), returned)
 
         is_view = self._view(*args, **kwargs) if callable(self._view) else self._view
         parent = args[0] if is_view and isinstance(args[0], Tensor) else None
@@ -130,7 +135,7 @@ class Lowering:
                 keys.append((leaf._type, variables.index(variables[-1])))
             elif isinstance(leaf, Tensor):
                 keys.append(leaf._type)
-            elif isinstance(leaf, np.ndarray | np.floating) or (
+            elif isinstance(leaf, np.ndarray | np.inexact) or (
                 takes_numbers and isinstance(leaf, np.integer)
             ):
                 leaves[i] = host_array(leaf)
@@ -206,5 +211,6 @@ def _steps(trace: Trace, name: str, parent: str, start: int) -> tuple[views.Step
         name, starts = node.inputs[0], tuple(map(trace.tensor, node.inputs[1:]))
         if node.attrs:
             shape = trace.builder.types[name].shape
-            steps.append(views.Step(node.op, tuple(node.attrs.items()), shape, starts))
+            attrs = tuple((k, x if type(x) is tuple else (x,)) for k, x in node.attrs.items())
+            steps.append(views.Step(node.op, attrs, shape, starts))
     return tuple(reversed(steps))

@@ -50,6 +50,8 @@ class ArrayMethods(NDArrayOperatorsMixin):
     all, any, cumsum, clip, round = map(_method, (np.all, np.any, np.cumsum, np.clip, np.round))
     squeeze, swapaxes, ravel, take = map(_method, (np.squeeze, np.swapaxes, np.ravel, np.take))
     dot, copy, flatten, fill = map(_method, (np.dot, "copy", "flatten", "fill"))
+    real, imag = property(_method(np.real)), property(_method(np.imag))
+    conj = conjugate = _method(np.conjugate)
     T, mT = property(_method(np.transpose)), property(_method(np.matrix_transpose))
 
     def _is_scalar(self: Any) -> bool:

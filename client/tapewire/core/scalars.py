@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from tapewire.core.tensor import Tensor
 
 Operator = Callable[..., Any]
+PYTHON_TYPES = {"b": bool, "i": int, "u": int, "f": float, "V": float, "c": complex}
+"""By `dtype.kind`."""
 _ARITHMETIC = {
     "add": np.add,
     "sub": np.subtract,
@@ -55,7 +57,7 @@ class Scalar(ABC):
     @property
     @abstractmethod
     def _kind(self) -> type:
-        """bool, int or float."""
+        """bool, int, float or complex."""
 
     @abstractmethod
     def _as_tensor(self, dtype: DType) -> Tensor: ...
@@ -96,6 +98,6 @@ def is_array(x: object) -> bool:
 def kind_of(x: object) -> type | None:
     """The Python type that `x` is or stands for, if it promotes weakly."""
     kind = type(x)
-    if kind is float or kind is int or kind is bool:
+    if kind is float or kind is int or kind is bool or kind is complex:
         return kind
     return x._kind if isinstance(x, Scalar) else None

@@ -10,7 +10,7 @@ import numpy as np
 from tapewire.core import table
 from tapewire.core.context import context
 from tapewire.core.numbers import Number
-from tapewire.core.scalars import UFUNCS, Operator, Scalar, is_array, kind_of
+from tapewire.core.scalars import PYTHON_TYPES, UFUNCS, Operator, Scalar, is_array, kind_of
 from tapewire.errors import InvalidType, NeedsValue, TraceError, quote
 from tapewire.ir import dims
 from tapewire.ir.dims import Dim, Sym
@@ -129,7 +129,7 @@ class Weak(_Unknown):
 
     @property
     def _kind(self) -> type:
-        return {"b": bool, "f": float}.get(self._tensor.dtype.kind, int)
+        return PYTHON_TYPES[self._tensor.dtype.kind]
 
     def _as_tensor(self, dtype: DType) -> Tensor:
         result: Tensor = table.TABLE[np.astype](self._tensor, dtype)

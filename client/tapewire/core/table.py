@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -22,6 +23,8 @@ def _refuse(name: str) -> Unsupported:
 
 def array_ufunc(self: object, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
     found = TABLE.get(ufunc if method == "__call__" else (ufunc, method))
+    if found is None and getattr(sys.modules.get("scipy.special"), ufunc.__name__, None) is ufunc:
+        found = TABLE.get(f"scipy.special.{ufunc.__name__}") if method == "__call__" else None
     if found is None:
         module = "numpy." if getattr(np, ufunc.__name__, None) is ufunc else "the ufunc "
         raise _refuse(module + ufunc.__name__ + ("" if method == "__call__" else f".{method}"))

@@ -15,7 +15,7 @@ from tapewire.core.table import TABLE
 from tapewire.core.values import Remote, Traced, Value
 from tapewire.errors import InvalidType, InvalidValue, NeedsValue, TraceError
 from tapewire.ir import dims
-from tapewire.ir.dtypes import DType, HostArray
+from tapewire.ir.dtypes import DType, HostArray, is_inexact
 from tapewire.ir.types import TensorType
 from tapewire.remote import transfers
 
@@ -153,7 +153,7 @@ class Tensor(ArrayMethods):
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> HostArray:
         if copy is False:
             raise InvalidValue("a tensor is on a server, so an ndarray of it is always a copy")
-        if self.dtype.kind == "f" and self._may_carry_gradient():
+        if is_inexact(self.dtype) and self._may_carry_gradient():
             raise NeedsValue(
                 "NumPy would download this tensor, and cut its gradient. Join a list of tensors "
                 "with np.stack, write `a @ t` for an ndarray's `a.dot(t)`, or call .numpy()"

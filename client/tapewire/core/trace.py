@@ -190,7 +190,7 @@ def identity(tensor: Tensor) -> int:
 
 
 def _bits(array: HostArray) -> HostArray:
-    return array.view(f"u{array.itemsize}")
+    return array.view("V16" if array.itemsize == 16 else f"u{array.itemsize}")
 
 
 def _is_uniform(array: HostArray) -> bool:

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.lib.stride_tricks import as_strided
+from numpy.lib.stride_tricks import as_strided, sliding_window_view
 
 from tapewire.core.context import context, entered
 from tapewire.core.table import TABLE
@@ -28,7 +28,7 @@ _BYTE = np.zeros(1, np.uint8)
 
 
 class Step(NamedTuple):
-    op: str  # "slice", "dynamic_slice", "transpose", "reshape" or "broadcast"
+    op: str  # "slice", "dynamic_slice", "transpose", "reshape", "broadcast" or "windows"
     attrs: tuple[tuple[str, Shape], ...]
     source: Shape
     operands: tuple[Any, ...] = ()  # a dynamic slice's starts; in a program, as outputs' positions
@@ -110,6 +110,10 @@ def _moved(model: HostArray, step: Step) -> HostArray | None:
     try:
         if step.op == "transpose":
             return model.transpose(attrs["axes"])
+        if step.op == "windows":
+            return sliding_window_view(
+                model, min(attrs["size"][0], model.shape[attrs["axis"][0]]), attrs["axis"][0]
+            )
         if step.op == "broadcast":
             return np.broadcast_to(model, attrs["shape"])
         return np.reshape(model, attrs["shape"], copy=False)
@@ -182,8 +186,8 @@ def write(tensor: Tensor, new: Tensor) -> None:
             other._value, other._view, other = Stale(), None, other._view and other._view.base
         tensor._view = None
     elif view is not None and view.steps is not None:
-        if any(step.op == "broadcast" for step in view.steps):
-            raise InvalidValue("assignment destination is read-only: it is a broadcast view")
+        if any(step.op in ("broadcast", "windows") for step in view.steps):
+            raise InvalidValue("assignment destination is read-only: its elements overlap")
         TABLE["write_through"](view.base, new, Path(view.steps))
         view.seen = view.base._value
     tensor._value = value

@@ -92,17 +92,21 @@ class Feed:
             traced.enqueue(context.trace, *self._traced(timeout), item)
             return
         device = self._session._device(context.device)
-        self._session._channel.result(self._send(item, device, milliseconds(timeout))[0])
+        command, _held, _ = self._enqueueing(item, device, milliseconds(timeout), None)
+        self._session._channel.ask(command, size=inline_bytes(command.tensors))
 
-    def _send(
-        self, item: Any, device: str, timeout_ms: float | None, fill: int | None = None
-    ) -> tuple[Pending, int]:
-        channel, pending = self._session._channel, Pending()
+    def _enqueueing(
+        self, item: Any, device: str, timeout_ms: float | None, fill: int | None
+    ) -> tuple[c.Enqueue, object, int]:
+        """The command, what to hold until it has been sent, and the item's size."""
         values, structure = items.encode(item, self._schema, self._session)
-        operands, _held = transfers.operands(channel, values, device, for_feed=True)
-        command = c.Enqueue(self._name, operands, structure, device, timeout_ms, fill)
-        channel.send(command, pending, size=inline_bytes(operands))
-        return pending, sum((x.type if isinstance(x, Remote) else x).nbytes for x in values)
+        operands, held = transfers.operands(self._session._channel, values, device, for_feed=True)
+        size = sum((x.type if isinstance(x, Remote) else x).nbytes for x in values)
+        return (
+            c.Enqueue(self._name, operands, structure, device, timeout_ms, fill),
+            (values, held),
+            size,
+        )
 
     def fill(self, iterable: Iterable[Any], close: bool = True) -> Future[int]:
         """Enqueue every item from a thread. The future gives their number.
@@ -115,7 +119,11 @@ class Feed:
         device = self._session._device(context.device)
 
         def send(item: Any, fill: int) -> tuple[Pending, int]:
-            return self._send(item, device, None, fill)
+            command, _held, size = self._enqueueing(item, device, None, fill)
+            self._session._channel.send(
+                command, pending := Pending(), size=inline_bytes(command.tensors)
+            )
+            return pending, size
 
         return filling.start(self._session._channel, self._name, iter(iterable), bool(close), send)
 

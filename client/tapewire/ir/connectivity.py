@@ -28,7 +28,7 @@ def links(node: Node, types: Mapping[str, TensorType]) -> Sequence[Sequence[int]
     if op == "custom_gradient":
         n = len(node.outputs)
         return [range(n, n + len(node.attrs["backward"].outputs))] * n
-    if op == "stop_gradient":
+    if op in ("stop_gradient", "bitcast"):
         count = 0
     elif op == "reassign":  # the value is the new one, but the gradient is the variable's
         count = 1

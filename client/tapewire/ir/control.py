@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from tapewire.errors import InvalidValue
 from tapewire.ir import dims
 from tapewire.ir.dims import Dim
-from tapewire.ir.dtypes import BOOL
+from tapewire.ir.dtypes import BOOL, is_inexact
 from tapewire.ir.graph import Graph, Node
 from tapewire.ir.types import TensorType, check_shape
 
@@ -149,7 +149,7 @@ def custom_gradient(*inputs: TensorType, backward: Graph, results: int) -> list[
     if results < 1 or stop > len(inputs):
         raise InvalidValue("custom_gradient takes the results, the arguments, then any captures")
     ys = inputs[:results]
-    if any(x.dtype.kind != "f" for x in inputs[:stop]):
+    if any(not is_inexact(x.dtype) for x in inputs[:stop]):
         raise InvalidValue("the results and arguments of custom_gradient must be floats")
     gradients = _apply("backward", backward, [*ys, *ys, *inputs[stop:]])
     _match("the outputs of backward", gradients, inputs[results:stop])

@@ -88,6 +88,7 @@ _READ: dict[ops.AttrKind, Callable[[Any], Any]] = {
     "dtype": dtypes.parse,
     "bool": partial(_instance, bool),
     "text": partial(_instance, str),
+    "texts": lambda data: tuple(_instance(str, x) for x in _list(data)),
     "tensor": lambda data: literal.Constant.of(literal.decode(data)),
 }
 _WRITE: dict[ops.AttrKind, Callable[[Any], Any]] = {
@@ -99,6 +100,7 @@ _WRITE: dict[ops.AttrKind, Callable[[Any], Any]] = {
     "tensor": literal.Constant.to_json,
     "bool": bool,
     "text": str,
+    "texts": list,
     "graph": _write_graph,
 }
 

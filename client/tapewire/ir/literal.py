@@ -48,8 +48,12 @@ def from_bytes(data: bytes | memoryview, type_: TensorType) -> HostArray:
 def encode_elements(array: HostArray) -> list[Any]:
     """The elements, flat, as values that strict JSON carries exactly."""
     flat = array.ravel()
+    if flat.dtype.kind == "c":
+        return [
+            *map(list, zip(encode_elements(flat.real), encode_elements(flat.imag), strict=True))
+        ]
     items: list[Any] = flat.tolist()
-    if flat.dtype.kind == "f":
+    if dtypes.kind(flat.dtype) == "f":
         for i in np.flatnonzero(~np.isfinite(flat)):
             items[i] = (
                 "NaN" if math.isnan(items[i]) else "Infinity" if items[i] > 0 else "-Infinity"
@@ -74,11 +78,24 @@ def decode(data: Any, expected: DType | None = None) -> HostArray:
     if "base64" in data:
         return from_bytes(_unbase64(data["base64"]), types.parse_concrete(dtype, data.get("shape")))
     items, nesting = _flatten(data["data"])
+    if dtypes.parse(dtype).kind == "c" and items:
+        return _decode_complex(data, dtypes.parse(dtype), items, nesting)
     type_ = types.parse_concrete(dtype, data.get("shape", nesting))
     empty = not items and type_.sizes[: len(nesting)] == nesting
     if not empty and nesting not in (type_.sizes, (math.prod(type_.sizes),)):
         raise InvalidValue(f"data of shape {list(nesting)} does not fill {type_}")
     return _convert(items, type_.dtype).reshape(type_.sizes)
+
+
+def _decode_complex(
+    data: dict[str, Any], dtype: DType, items: list[Any], nesting: tuple[int, ...]
+) -> HostArray:
+    if nesting[-1:] != (2,):
+        raise InvalidValue("a complex number is a pair [re, im]")
+    type_ = types.parse_concrete(dtypes.NAME[dtype], data.get("shape", nesting[:-1]))
+    if nesting[:-1] not in (type_.sizes, (math.prod(type_.sizes),)):
+        raise InvalidValue(f"data of shape {list(nesting[:-1])} does not fill {type_}")
+    return _convert(items, dtypes.real_of(dtype)).view(dtype).reshape(type_.sizes)
 
 
 def _unbase64(text: Any) -> bytes:
@@ -100,7 +117,7 @@ def _flatten(data: Any) -> tuple[list[Any], tuple[int, ...]]:
 
 def _element(item: Any, dtype: DType) -> Any:
     kind = type(item)
-    if dtype.kind == "f":
+    if dtypes.kind(dtype) == "f":
         if kind is float or kind is int:
             return item
         if kind is str and item in _NON_FINITE:

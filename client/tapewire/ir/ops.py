@@ -27,7 +27,9 @@ from tapewire.ir.elementwise import ELEMENTWISE, Signature
 from tapewire.ir.literal import Constant
 from tapewire.ir.types import TensorType, check_shape
 
-AttrKind = Literal["int", "ints", "dim", "dims", "dtype", "tensor", "bool", "text", "graph"]
+AttrKind = Literal[
+    "int", "ints", "dim", "dims", "dtype", "tensor", "bool", "text", "texts", "graph"
+]
 Rule = Callable[..., TensorType | list[TensorType]]
 R = TypeVar("R", bound=Rule)
 
@@ -41,11 +43,14 @@ class Op(NamedTuple):
 
 OPS: dict[str, Op] = {}
 DEFAULTS: dict[str, dict[str, Any]] = {
+    "matmul": {"chain": 0},
     "scan": {"captures": 0, "reverse": False},
     "while": {"captures": 0, "length": None, "limit": None},
 }
 """Attrs that the JSON leaves out. A new attr needs one, so that no old id changes."""
-VIEWS = frozenset({"identity", "stop_gradient", "broadcast", "reshape", "transpose", "slice"})
+VIEWS = frozenset(
+    {"identity", "stop_gradient", "broadcast", "reshape", "transpose", "slice", "windows"}
+)
 """Ops that compute nothing: they only say where an operand's elements are."""
 
 
@@ -83,8 +88,8 @@ def _alike(first: TensorType, *rest: TensorType, shapes: bool = True) -> TensorT
 
 
 def _of_kind(x: TensorType, kinds: str) -> TensorType:
-    if x.dtype.kind not in kinds:
-        words = {"b": "bool", "i": "signed", "u": "unsigned", "f": "float"}
+    if dtypes.kind(x.dtype) not in kinds:
+        words = {"b": "bool", "i": "signed", "u": "unsigned", "f": "float", "c": "complex"}
         raise InvalidType(f"expected a {' or '.join(words[k] for k in kinds)} operand, not {x}")
     return x
 
@@ -240,17 +245,17 @@ def _scatter(x: TensorType, new: TensorType, *indices: TensorType) -> TensorType
 
 @_op("scatter_add", 3, variadic=True)
 def _scatter_add(x: TensorType, *rest: TensorType) -> TensorType:
-    return _scatter(_of_kind(x, "iuf"), *rest)
+    return _scatter(_of_kind(x, "iufc"), *rest)
 
 
 @_op("sum prod", 1, axes="ints")
 def _total(x: TensorType, axes: tuple[int, ...]) -> TensorType:
-    return TensorType(x.dtype, _without(_of_kind(x, "iuf"), axes))
+    return TensorType(x.dtype, _without(_of_kind(x, "iufc"), axes))
 
 
 @_op("max min", 1, axes="ints")
 def _extreme(x: TensorType, axes: tuple[int, ...]) -> TensorType:
-    shape = _without(x, axes)
+    shape = _without(_of_kind(x, "biuf"), axes)
     if any(x.shape[axis] == 0 for axis in axes):
         raise InvalidValue(f"an empty axis of {x} has no largest or smallest element")
     return TensorType(x.dtype, shape)
@@ -264,23 +269,89 @@ def _position(x: TensorType, axis: int) -> TensorType:
 @_op("cumsum", 1, axis="int")
 def _cumsum(x: TensorType, axis: int) -> TensorType:
     _without(x, [axis])
-    return _of_kind(x, "iuf")
+    return _of_kind(x, "iufc")
 
 
 @_op("recurrence", 2)
 def _recurrence(a: TensorType, b: TensorType) -> TensorType:
     _without(a, [0])
-    return _of_kind(_alike(a, b), "f")
+    return _of_kind(_alike(a, b), "fc")
 
 
-@_op("matmul", 2)
-def _matmul(a: TensorType, b: TensorType) -> TensorType:
-    _of_kind(_alike(a, b, shapes=False), "iuf")
+@_op("matmul", 2, chain="int")
+def _matmul(a: TensorType, b: TensorType, chain: int) -> TensorType:
+    if chain not in (0, 1, 2):
+        raise InvalidValue("chain is 1 or 2 for the operand whose zeros win, or 0 for neither")
+    _of_kind(_alike(a, b, shapes=False), "iufc")
     if min(len(a.shape), len(b.shape)) < 2 or a.shape[:-2] != b.shape[:-2]:
         raise InvalidValue(f"matmul needs matrices with equal batch dims, not {a} and {b}")
     if a.shape[-1] != b.shape[-2]:
         raise InvalidValue(f"matmul: the inner dims of {a} and {b} differ")
     return TensorType(a.dtype, check_shape(a.shape[:-1] + b.shape[-1:]))
+
+
+@_op("imag", 1)
+def _imag(x: TensorType) -> TensorType:
+    return TensorType(dtypes.real_of(_of_kind(x, "c").dtype), x.shape)
+
+
+@_op("complex", 2)
+def _complex(real: TensorType, imag: TensorType) -> TensorType:
+    if _alike(real, imag).dtype not in (dtypes.FLOAT32, dtypes.FLOAT64):
+        raise InvalidType(f"a complex number's parts are float32 or float64, not {real}")
+    return TensorType(dtypes.complex_of(real.dtype), real.shape)
+
+
+@_op("bitcast", 1, dtype="dtype")
+def _bitcast(x: TensorType, dtype: DType) -> TensorType:
+    kinds = {dtypes.kind(x.dtype), dtypes.kind(dtype)}
+    if dtype.itemsize != x.dtype.itemsize or not kinds <= set("iuf") or kinds == {"f"}:
+        raise InvalidType(f"the bits of {x} cannot be read as {dtype}")
+    return TensorType(dtype, x.shape)
+
+
+@_op("windows", 1, axis="int", size="dim")
+def _windows(x: TensorType, axis: int, size: Dim) -> TensorType:
+    rest = _without(x, [axis])
+    count = x.shape[axis] - size + 1
+    if isinstance(count, int) and count < 1:
+        raise InvalidValue(f"a window of {size} does not fit axis {axis} of {x}")
+    return TensorType(x.dtype, check_shape((*rest[:axis], count, *rest[axis:], size)))
+
+
+@_op("correlate", 2)
+def _correlate(x: TensorType, weights: TensorType) -> TensorType:
+    _of_kind(_alike(x, weights, shapes=False), "iuf")
+    if len(x.shape) != 1 or len(weights.shape) != 1 or weights.shape == (0,):
+        raise InvalidValue(f"correlate takes two vectors that are not empty, not {x} and {weights}")
+    return TensorType(x.dtype, _windows(x, 0, weights.shape[0]).shape[:1])
+
+
+@_op("argsort", 1, axis="int")
+def _argsort(x: TensorType, axis: int) -> TensorType:
+    _without(_of_kind(x, "biuf"), [axis])
+    return TensorType(INT64, x.shape)
+
+
+@_op("searchsorted", 2, right="bool")
+def _searchsorted(edges: TensorType, x: TensorType, right: bool) -> TensorType:
+    if len(_of_kind(_alike(edges, x, shapes=False), "biuf").shape) != 1:
+        raise InvalidValue(f"searchsorted searches a vector, not {edges}")
+    return TensorType(INT64, x.shape)
+
+
+@_op("check_nan", 1, of="text")
+def _check_nan(x: TensorType, of: str) -> TensorType:
+    if of not in ("value", "gradient", "cotangent"):
+        raise InvalidValue(f'"of" is "value", "gradient" or "cotangent", not {quote(of)}')
+    return _of_kind(x, "fc")
+
+
+@_op("print", 1, variadic=True, texts="texts")
+def _print(token: TensorType, *values: TensorType, texts: Sequence[str]) -> TensorType:
+    if len(texts) != len(values) + 1:
+        raise InvalidValue("print takes a text before each value, and one after the last")
+    return _alike(token, control.FLAG)
 
 
 @_op("gradient", 3, variadic=True, targets="int", sources="int")

@@ -3,24 +3,8 @@
 A lowering always runs inside a trace. Its operands may be tensors, host arrays or Python numbers.
 """
 
-from tapewire.ops import (
-    creation,
-    indexing,
-    joining,
-    mutation,
-    products,
-    reductions,
-    shapes,
-    ufuncs,
-)
+import importlib
+import pkgutil
 
-__all__ = [
-    "creation",
-    "indexing",
-    "joining",
-    "mutation",
-    "products",
-    "reductions",
-    "shapes",
-    "ufuncs",
-]
+for _family in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_family.name}")

@@ -72,7 +72,10 @@ def iota(size: Dim) -> Tensor:
 
 def common_dtype(*operands: Any) -> DType:
     """NumPy's promotion, for the results of `operand`."""
-    return dtypes.of(np.result_type(*[k() if (k := kind_of(x)) else x.dtype for x in operands]))
+    try:
+        return dtypes.of(np.result_type(*[k() if (k := kind_of(x)) else x.dtype for x in operands]))
+    except TypeError as error:
+        raise InvalidType(str(error)) from None
 
 
 def _is_unnamed(dim: Dim) -> bool:

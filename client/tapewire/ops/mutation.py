@@ -8,7 +8,7 @@ import numpy as np
 
 from tapewire.core.context import context
 from tapewire.core.dispatch import bind, lowers
-from tapewire.core.scalars import kind_of
+from tapewire.core.scalars import PYTHON_TYPES, kind_of
 from tapewire.core.table import TABLE
 from tapewire.core.tensor import Tensor
 from tapewire.core.values import host_array
@@ -37,7 +37,7 @@ def _setitem(x: Tensor, index: Any, value: Any) -> None:
 
 def _set(x: Tensor, index: Any, value: Any) -> None:
     # A number goes as an array, so that one def serves all its values.
-    plain = type(value) in (bool, int, float) and context.trace is None
+    plain = type(value) in (bool, int, float, complex) and context.trace is None
     TABLE["setitem_fixed"](x, index, host_array(value, x.dtype) if plain else value)
 
 
@@ -46,10 +46,11 @@ TABLE["fill"] = lambda x, value: _set(x, ..., value)
 
 
 @lowers("store")
-def _store(out: Tensor, result: Tensor) -> None:
+def _store(out: Tensor, result: Tensor, where: Any) -> None:
     """For `out=`."""
     check_cast(result.dtype, out.dtype)
-    write(out, broadcast(cast(result, out.dtype), shape(out)))
+    new = cast(result, out.dtype)
+    write(out, broadcast(new if where is True else TABLE[np.where](where, new, out), shape(out)))
 
 
 @lowers(np.copyto, numbers=True)
@@ -62,7 +63,7 @@ def _copyto(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) -
 
 def _converted(value: Any, target: Tensor, casting: Any = "same_kind") -> Tensor:
     if isinstance(value, list | tuple) and not holds_tensors(value):  # of Python numbers, so weak
-        kind = {"b": bool, "f": float}.get(host_array(value).dtype.kind, int)
+        kind = PYTHON_TYPES[host_array(value).dtype.kind]
         check_cast(common_dtype(target, kind()), target.dtype, casting)
     else:
         value = operand(value)
@@ -86,7 +87,8 @@ def _assign(variable: Tensor, value: Any, ufunc: np.ufunc | None) -> None:
 def _descend(base: Tensor, path: Path) -> list[Tensor]:
     stages = [base]
     for op, attrs, _, starts in path.steps:
-        stages.append(bind(op, stages[-1], *starts, **dict(attrs)))
+        settings = {key: x[0] if op == "windows" else x for key, x in attrs}
+        stages.append(bind(op, stages[-1], *starts, **settings))
     return stages
 
 

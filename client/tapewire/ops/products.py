@@ -10,7 +10,7 @@ import numpy as np
 from tapewire.core.dispatch import bind, lowers
 from tapewire.core.tensor import Tensor
 from tapewire.errors import InvalidValue
-from tapewire.ir import dims, dtypes
+from tapewire.ir import dims
 from tapewire.ir.dtypes import BOOL, INT64
 from tapewire.ops.basics import (
     agree,
@@ -25,12 +25,13 @@ from tapewire.ops.basics import (
     tensor,
     transpose,
 )
+from tapewire.ops.ufuncs import loop_dtypes
 
 
 def _product(a: Tensor, b: Tensor, dtype: Any = None) -> Tensor:
-    result = dtypes.of(np.result_type(a.dtype, b.dtype) if dtype is None else dtype)
+    result = loop_dtypes(np.matmul, [a, b], dtype)[0]
     working = INT64 if result == BOOL else result
-    return cast(bind("matmul", cast(a, working), cast(b, working)), result)
+    return cast(bind("matmul", cast(a, working), cast(b, working), chain=0), result)
 
 
 def _contract(

@@ -96,7 +96,13 @@ def _count(x: Tensor, axis: Any) -> Any:
 
 
 def _float_dtype(x: Tensor, dtype: Any = None) -> DType:
-    return dtypes.of(dtype) if dtype is not None else x.dtype if x.dtype.kind == "f" else FLOAT64
+    return (
+        dtypes.of(dtype)
+        if dtype is not None
+        else x.dtype
+        if dtypes.is_inexact(x.dtype)
+        else FLOAT64
+    )
 
 
 @lowers(np.mean)

@@ -17,6 +17,7 @@ from tapewire.errors import InvalidType, InvalidValue, NeedsValue
 from tapewire.ir import dtypes
 from tapewire.ir.dtypes import BOOL, FLOAT64, INT64, UINT64, DType
 from tapewire.ir.elementwise import ELEMENTWISE
+from tapewire.ops import complexes
 from tapewire.ops.basics import (
     as_int,
     broadcast_all,
@@ -40,8 +41,11 @@ _COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_
 
 def _primitive(name: str, *operands: Tensor) -> Tensor:
     x = operands[0]
-    if x.dtype.kind in ELEMENTWISE[name].kinds:
+    if dtypes.kind(x.dtype) in ELEMENTWISE[name].kinds:
         return bind(name, *operands)
+    if x.dtype.kind == "c":
+        result: Tensor = complexes.BY_PARTS[name](*operands)
+        return result
     if name in _ON_BOOLS:
         return bind(_ON_BOOLS[name], *operands)
     if name.startswith("logical"):
@@ -55,9 +59,26 @@ def _where(condition: Any, a: Any, b: Any) -> Any:
     return np.where(condition, a, b)
 
 
+def _nextafter(x: Any, toward: Any) -> Any:
+    bits: Any = bind("bitcast", x, dtype=dtypes.of(f"i{x.itemsize}"))
+    moved = bind("bitcast", _where((toward > x) == (x > 0), bits + 1, bits - 1), dtype=x.dtype)
+    smallest = bind("bitcast", full(shape(x), 1, bits.dtype), dtype=x.dtype)
+    result = _where(x == toward, toward, _where(x == 0, np.copysign(smallest, toward), moved))
+    return _where(np.isnan(x) | np.isnan(toward), x + toward, result)
+
+
+def _ldexp(x: Any, n: Any) -> Tensor:
+    n = np.clip(n, -2200, 2200)  # in three factors, of which none overflows
+    third = n // 3
+    return cast(
+        cast(x, FLOAT64) * np.exp2(third * 1.0) * np.exp2(third * 1.0) * np.exp2(n - 2.0 * third),
+        x.dtype,
+    )
+
+
 _COMPOSITES: dict[np.ufunc, Rule] = {
     np.positive: lambda x: x,
-    np.conjugate: lambda x: x,
+    np.conjugate: complexes.conjugate,
     np.square: lambda x: x * x,
     np.reciprocal: lambda x: cast(1 / x, x.dtype),
     np.fabs: lambda x: bind("absolute", x),
@@ -65,6 +86,12 @@ _COMPOSITES: dict[np.ufunc, Rule] = {
     np.fmax: lambda a, b: _where(a != a, b, _where(b != b, a, np.maximum(a, b))),
     np.fmin: lambda a, b: _where(a != a, b, _where(b != b, a, np.minimum(a, b))),
     np.heaviside: lambda x, at_zero: _where(x == 0, at_zero, np.maximum(np.sign(x), 0)),
+    np.logaddexp2: lambda a, b: _where(
+        a == b, a + 1, np.maximum(a, b) + np.log1p(np.exp2(-abs(a - b))) / math.log(2)
+    ),
+    np.nextafter: _nextafter,
+    np.modf: lambda x: (np.copysign(_where(np.isinf(x), 0, x - np.trunc(x)), x), np.trunc(x)),
+    np.ldexp: _ldexp,
     np.divmod: lambda a, b: (a // b, a % b),
     **dict.fromkeys((np.deg2rad, np.radians), lambda x: x * (math.pi / 180)),
     **dict.fromkeys((np.rad2deg, np.degrees), lambda x: x * (180 / math.pi)),
@@ -97,7 +124,7 @@ def _apply(ufunc: np.ufunc, rule: Rule, *inputs: Any, dtype: Any = None) -> Any:
     if ufunc is np.power and type(exponent := inputs[1]) in (int, float):
         if loop[0].kind == "i" and exponent < 0:
             raise InvalidValue("integers to negative integer powers are not allowed")
-        if exponent in (0.5, -1) and loop[0].kind == "f":  # NumPy takes these short cuts too
+        if exponent in (0.5, -1) and dtypes.is_inexact(loop[0]):  # NumPy takes these short cuts too
             base = tensor(operands[0], loop[0])
             return bind("sqrt", base) if exponent == 0.5 else 1 / base
     return rule(*broadcast_all([tensor(x, d) for x, d in zip(operands, loop, strict=True)]))
@@ -128,13 +155,13 @@ def _compare_integers(ufunc: np.ufunc, *operands: Any) -> Tensor:
 
 
 def _register(ufunc: np.ufunc, rule: Rule) -> None:
-    def lowering(*inputs: Any, dtype: Any = None) -> Any:
+    def lowering(*inputs: Any, dtype: Any = None, order: Any = None, subok: Any = None) -> Any:
         return _apply(ufunc, rule, *inputs, dtype=dtype)
 
-    lowers(ufunc, numbers=ufunc is not np.power)(lowering)
+    lowers(ufunc, numbers=ufunc is not np.power, is_ufunc=True)(lowering)
 
 
-for _name in ELEMENTWISE.keys() - {"chain"}:
+for _name in ELEMENTWISE.keys() - {"chain", "erf", "erfc", "gammaln"}:
     _register(getattr(np, _name), partial(_primitive, _name))
 for _ufunc, _rule in _COMPOSITES.items():
     _register(_ufunc, _rule)
@@ -203,6 +230,11 @@ def _isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool
 @lowers(np.nan_to_num)
 def _nan_to_num(x: Any, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Any:
     x = tensor(x)
+    if x.dtype.kind == "c":
+        parts = (
+            _nan_to_num(part, nan=nan, posinf=posinf, neginf=neginf) for part in complexes.parts(x)
+        )
+        return bind("complex", *parts)
     if x.dtype.kind != "f":
         return x
     top = float(np.finfo(x.dtype).max)

@@ -61,8 +61,8 @@ class Pending:
             then(self)
 
     def wait(self) -> None:
-        if not self.done:
-            self._gate.acquire()
+        while not self.done:  # a signal that another thread took would not end an endless wait
+            self._gate.acquire(timeout=_IDLE)
 
 
 class _Note(NamedTuple):
@@ -112,7 +112,7 @@ class Channel:
                 or (cost and not is_chunk and self._spent - self._credited >= window)
             ):
                 try:
-                    self._progress.wait()
+                    self._progress.wait(_IDLE)
                 except KeyboardInterrupt:
                     self.cancel()
                     raise
@@ -128,19 +128,25 @@ class Channel:
         while count := min(len(self.released), 65_536):
             self._queue.put((c.Release([self.released.popleft() for _ in range(count)]), 0, None))
 
-    def ask(self, command: c.Command, nodes: Sequence[Site | None] = (), size: int = 0) -> Any:
-        pending = Pending()
-        self.send(command, pending, nodes, size)
-        return self.result(pending)
-
-    def result(self, pending: Pending) -> Any:
-        """Ctrl-C during the wait cancels the session's pending work."""
+    def ask(
+        self,
+        command: c.Command,
+        nodes: Sequence[Site | None] = (),
+        size: int = 0,
+        sink: Callable[[memoryview], None] | None = None,
+    ) -> Any:
+        """Send, and wait for the reply. Ctrl-C meanwhile cancels the session's pending work."""
+        pending = Pending(sink)
         try:
-            pending.wait()
+            self.send(command, pending, nodes, size)
+            return self.result(pending)
         except KeyboardInterrupt:
             self.abandon(pending)
             self.cancel()
             raise
+
+    def result(self, pending: Pending) -> Any:
+        pending.wait()
         if pending.failure is not None:
             raise self.raised(pending.failure)
         return pending.value

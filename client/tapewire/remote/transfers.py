@@ -74,7 +74,7 @@ class Download:
 
     def __init__(self, types: Sequence[TensorType]) -> None:
         self.arrays = [np.empty(type_.sizes, type_.dtype) for type_ in types]
-        self._unfilled = deque(x.reshape(-1).data.cast("B") for x in self.arrays if x.size)
+        self._unfilled = deque(dtypes.raw(x) for x in self.arrays if x.size)
 
     def add(self, data: memoryview) -> None:
         target = self._unfilled.popleft()
@@ -85,18 +85,14 @@ class Download:
 
 def read(handles: Sequence[Handle], types: Sequence[TensorType]) -> list[HostArray]:
     channel, download = handles[0].channel, Download(types)
-    pending = Pending(download.add)
-    channel.send(c.Read([handle.name for handle in handles]), pending)
-    channel.result(pending)
+    channel.ask(c.Read([handle.name for handle in handles]), sink=download.add)
     return download.arrays
 
 
 def read_rows(handle: Handle, type_: TensorType, start: int, stop: int) -> HostArray:
     row = math.prod(type_.sizes[1:])
     download = Download([TensorType(type_.dtype, (stop - start, *type_.shape[1:]))])
-    pending = Pending(download.add)
-    handle.channel.send(c.Read([handle.name], (start * row, stop * row)), pending)
-    handle.channel.result(pending)
+    handle.channel.ask(c.Read([handle.name], (start * row, stop * row)), sink=download.add)
     return download.arrays[0]
 
 

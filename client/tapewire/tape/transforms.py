@@ -82,6 +82,8 @@ def value_and_grad(
 
 
 def _scalar(value: Any) -> Tensor:
+    if isinstance(value, Tensor) and value.dtype.kind == "c":
+        raise InvalidType("a gradient needs a real result; take np.real or np.abs, or use tw.vjp")
     if isinstance(value, Tensor) and not value.ndim:
         return value
     if kind_of(value) or (isinstance(value, np.generic | np.ndarray) and not value.ndim):

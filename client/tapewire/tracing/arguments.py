@@ -16,6 +16,7 @@ from tapewire.core.tensor import Tensor
 from tapewire.core.values import host_array, type_of
 from tapewire.errors import InvalidType, InvalidValue, TraceError, quote
 from tapewire.ir import dims, types
+from tapewire.ir.dtypes import NAME
 from tapewire.ir.types import TensorType
 from tapewire.variable import Variable
 
@@ -145,7 +146,7 @@ def classify(given: Any, leaves: list[Any], structure: tree.Structure) -> Argume
         if kind is Tensor:
             first = seen.setdefault(id(leaf), i)
             keys.append(Same(first) if first != i else leaf._type)
-        elif kind is float or kind is int or isinstance(leaf, np.number | np.bool_):
+        elif kind is float or kind is int or (isinstance(leaf, np.generic) and leaf.dtype in NAME):
             numbers.append(i)
             keys.append(kind)
         elif kind is Declared:

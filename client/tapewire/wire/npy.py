@@ -50,6 +50,8 @@ def read_header(start: bytes) -> Header | None:
 
 
 def write_header(type_: TensorType) -> bytes:
+    if type_.dtype == dtypes.BFLOAT16:
+        raise InvalidType("a .npy file cannot name bfloat16; ask for JSON, or cast the tensor")
     file = io.BytesIO()
     fields = {"descr": type_.dtype.str, "fortran_order": False, "shape": type_.sizes}
     npy_format.write_array_header_1_0(file, fields)

@@ -13,7 +13,7 @@ from fastapi.responses import StreamingResponse
 
 from tapewire.errors import Error, InvalidValue
 from tapewire.ir import literal
-from tapewire.ir.dtypes import DType, HostArray
+from tapewire.ir.dtypes import DType, HostArray, raw
 from tapewire.wire import npy
 from tapewire.wire.frames import CHUNK_BYTES
 from tapewire_service.api.errors import TooLarge
@@ -88,7 +88,7 @@ async def send(request: Request, buffer: Buffer) -> Response:
     async def parts() -> AsyncIterator[bytes | memoryview]:
         yield header
         async for chunk in chunks(buffer):
-            yield chunk.data.cast("B")
+            yield raw(chunk)
 
     length = {"Content-Length": str(len(header) + buffer.type.nbytes)}
     return StreamingResponse(parts(), headers=length, media_type=NPY)

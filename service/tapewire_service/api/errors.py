@@ -20,6 +20,7 @@ class TooLarge(errors.ResourceExhausted):
 
 _STATUS: dict[type[Exception], int] = {
     errors.InvalidArgument: 400,
+    errors.NumericsError: 400,
     errors.Unauthenticated: 401,
     errors.NotFound: 404,
     errors.DeadlineExceeded: 408,

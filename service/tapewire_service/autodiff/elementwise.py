@@ -3,6 +3,8 @@
 `g` is the cotangent and `y` the result. A rule of None gives zero. Products go through `chain`,
 so that a zero cotangent stays zero where the local derivative is infinite or NaN: the branch that
 `where` did not take cannot poison a gradient.
+
+A complex value's cotangent is dL/d(re) + i dL/d(im), so a holomorphic op's slope is conjugated.
 """
 
 from __future__ import annotations
@@ -11,6 +13,7 @@ import math
 from collections.abc import Callable
 from functools import partial
 
+from tapewire.ir.dtypes import FLOAT64
 from tapewire_service.autodiff.expr import Expr, apply
 
 Rule = Callable[..., Expr]
@@ -21,7 +24,7 @@ _LN2, _LN10 = math.log(2), math.log(10)
 
 
 def _slope(derivative: Rule) -> Rule:
-    return lambda g, *values: chain(g, derivative(*values))
+    return lambda g, *values: chain(g, derivative(*values).conj())
 
 
 def _nonzero(x: Expr) -> Expr:
@@ -45,14 +48,28 @@ def _power_base(y: Expr, x: Expr, p: Expr) -> Expr:
 
 def _chain_factor(g: Expr, y: Expr, cotangent: Expr, factor: Expr) -> Expr:
     # A zero on either side wins. Finite values are left alone, for the next derivative's sake.
-    poisoned = equal(cotangent, 0) & apply("logical_not", apply("isfinite", g))
-    return chain(where(poisoned, 0, g), cotangent)
+    poisoned = equal(cotangent, 0) & apply("logical_not", g.is_finite())
+    return chain(where(poisoned, 0, g), cotangent.conj())
 
 
 def _share(x: Expr, other: Expr) -> Expr:
     """exp(x) / (exp(x) + exp(other)), which is a half when both are the same infinity."""
     gap = where(equal(x, other) & apply("isinf", x), 0, x - other)
     return exp(-apply("logaddexp", 0, -gap))
+
+
+def _digamma(x: Expr) -> Expr:
+    """Reflected to the positive side, then shifted to where the asymptotic series is exact."""
+    is_left = apply("less", x, 0)
+    z = where(is_left, 1 - x, x)
+    total = -where(is_left, math.pi / apply("tan", math.pi * (x - apply("rint", x))), 0)
+    for k in range(10):
+        total = total - 1 / (z + k)
+    z = z + 10
+    series, w = z.full(0), 1 / (z * z)
+    for coefficient in (1 / 12, -691 / 32760, 1 / 132, -1 / 240, 1 / 252, -1 / 120, 1 / 12):
+        series = (series + coefficient) * w
+    return total + log(z) - 0.5 / z - series
 
 
 _SLOPES: dict[str, Rule] = {
@@ -74,9 +91,12 @@ _SLOPES: dict[str, Rule] = {
     "sinh": lambda y, x: apply("cosh", x),
     "cosh": lambda y, x: apply("sinh", x),
     "tanh": lambda y, x: (1 - y) * (1 + y),
-    "arcsinh": lambda y, x: 1 / hypot(x, 1),
+    "arcsinh": lambda y, x: 1 / (apply("cosh", y) if x.dtype.kind == "c" else hypot(x, 1)),
     "arccosh": lambda y, x: 1 / (sqrt(x - 1) * sqrt(x + 1)),
     "arctanh": lambda y, x: 1 / ((1 - x) * (1 + x)),
+    "erf": lambda y, x: exp(-x * x) * (2 / math.sqrt(math.pi)),
+    "erfc": lambda y, x: exp(-x * x) * (-2 / math.sqrt(math.pi)),
+    "gammaln": lambda y, x: _digamma(x.cast(FLOAT64)).cast(x.dtype),
     "absolute": lambda y, x: apply("sign", x),
 }
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from tapewire.ir.builder import Builder
 from tapewire.ir.dims import Shape
-from tapewire.ir.dtypes import DType
+from tapewire.ir.dtypes import DType, real_of
 from tapewire.ir.graph import Graph, Node
 from tapewire.ir.literal import Constant
 
@@ -73,6 +73,14 @@ class Expr:
 
     def cast(self, dtype: DType) -> Expr:
         return self if dtype == self.dtype else apply("cast", self, dtype=dtype)
+
+    def conj(self) -> Expr:
+        if self.dtype.kind != "c":
+            return self
+        return apply("complex", self.cast(real_of(self.dtype)), -apply("imag", self))
+
+    def is_finite(self) -> Expr:
+        return apply("equal", self - self, 0) if self.dtype.kind == "c" else apply("isfinite", self)
 
     def transpose(self, *axes: int) -> Expr:
         return self if list(axes) == sorted(axes) else apply("transpose", self, axes=axes)

@@ -14,7 +14,7 @@ from tapewire_service.rewrite.hoist import invariants
 
 # A backward pass repeats these rather than have them saved. A slice may be saved, as it may be a
 # small part of something that could otherwise be freed.
-FREE = (VIEWS - {"slice"}) | {"constant", "dim", "iota"}
+FREE = (VIEWS - {"slice"}) | {"constant", "dim", "iota", "check_nan"}
 _PARTS = {"slice", "dynamic_slice", "gather"}
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -25,7 +26,9 @@ class Split:
     """
 
     def __init__(self, definition: Definition, wrt: Sequence[int]) -> None:
-        graph = expand(definition._graph)
+        # Pruning can leave more to hoist. Both come first, so that the forward def's loops are the
+        # very ones that were differentiated.
+        graph = _pruned(expand(_pruned(expand(definition._graph), definition)), definition)
         self._name = definition._name
         active = propagate(graph.nodes, graph.types, {graph.inputs[i]: 1 for i in wrt})
         self.seeded = tuple(j for j, name in enumerate(graph.outputs) if name in active)
@@ -41,8 +44,8 @@ class Split:
             saved += builder.add("broadcast", nothing, {"shape": shape}, [builder.unique("dims")])
         visible = {*graph.inputs, *graph.outputs}
         outputs = (*graph.outputs, *(name for name in saved if name not in visible))
-        whole = prune(builder.extract(graph.inputs, [*outputs, *definition._updates.values()]))
-        forward = Graph(whole.inputs, whole.nodes, outputs, whole.types)
+        needed = builder.extract(graph.inputs, [*outputs, *definition._updates.values()])
+        forward = _pruned(replace(needed, outputs=outputs), definition)
         self.saved = tuple(saved)
         self.forward = Definition(_titled(self._name, "forward"), forward, definition._updates)
 
@@ -59,6 +62,11 @@ class Split:
         ]
         graph = prune(builder.extract([*self.saved, *cotangents], gradients))
         return Definition(_titled(self._name, "backward"), graph)
+
+
+def _pruned(graph: Graph, definition: Definition) -> Graph:
+    stored = replace(graph, outputs=(*graph.outputs, *definition._updates.values()))
+    return replace(prune(stored), outputs=graph.outputs)
 
 
 def _titled(name: str, role: str) -> str:

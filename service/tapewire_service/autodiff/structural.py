@@ -67,11 +67,13 @@ def _prod(g: Expr, y: Expr, x: Expr, axes: tuple[int, ...]) -> Expr:
     moved = x.transpose(*order)
     rows = moved.reshape((dims.product(moved.shape[: len(axes)]), *y.shape))
     others = before(rows) * _flip(before(_flip(rows)))
-    return chain(_spread(g, x, axes), others.reshape(moved.shape).transpose(*_inverse(order)))
+    return chain(
+        _spread(g, x, axes), others.reshape(moved.shape).transpose(*_inverse(order)).conj()
+    )
 
 
 def _recurrence_offset(g: Expr, y: Expr, a: Expr, b: Expr) -> Expr:
-    return _flip(apply("recurrence", _delay(_flip(a), 0), _flip(g)))
+    return _flip(apply("recurrence", _delay(_flip(a.conj()), 0), _flip(g)))
 
 
 def _scattered(g: Expr, y: Expr, x: Expr, new: Expr, *indices: Expr) -> Expr:
@@ -84,9 +86,36 @@ def _scattered(g: Expr, y: Expr, x: Expr, new: Expr, *indices: Expr) -> Expr:
     return where(mask, apply("gather", g, *indices), 0)
 
 
-def _swap(x: Expr) -> Expr:
+def adjoint(x: Expr) -> Expr:
     rank = len(x.shape)
-    return x.transpose(*range(rank - 2), rank - 1, rank - 2)
+    return x.conj().transpose(*range(rank - 2), rank - 1, rank - 2)
+
+
+def _overlap_add(g: Expr, y: Expr, x: Expr, axis: int, size: Dim) -> Expr:
+    """Each element gets the sum over the windows that hold it."""
+    rank, count = len(x.shape), y.shape[axis]
+    if isinstance(size, int) and size <= 8:
+        total, starts = x.full(0), [0] * rank
+        for k in range(size):
+            part = along(g, rank, k, 1).reshape(y.shape[:-1])
+            starts[axis] = k
+            total = total + apply(
+                "update_slice", x.full(0), part, starts=tuple(starts), steps=(1,) * rank
+            )
+        return total
+    grid, order = (count, size), [axis, *(i for i in range(rank) if i != axis)]
+    places = g.source("iota", size=count).reshape((count, 1)).broadcast(grid) + g.source(
+        "iota", size=size
+    ).broadcast(grid)
+    moved = apply(
+        "scatter_add", x.full(0).transpose(*order), g.transpose(axis, rank, *order[1:]), places
+    )
+    return moved.transpose(*_inverse(order))
+
+
+def _correlated(g: Expr, y: Expr, x: Expr, weights: Expr) -> Expr:
+    margin = g.full(0, (weights.shape[0] - 1,))
+    return apply("correlate", apply("concatenate", margin, g, margin, axis=0), _flip(weights))
 
 
 def _concatenate(g: Expr, y: Expr, *parts: Expr, axis: int) -> list[Expr]:
@@ -124,6 +153,13 @@ STRUCTURAL_RULES: dict[str, tuple[Rule | None, ...]] = {
         ),
         lambda g, y, x, new, *at, axes: apply("dynamic_slice", g, *at, axes=axes, sizes=new.shape),
     ),
+    "check_nan": (
+        lambda g, y, x, of: g if of == "value" else apply("check_nan", g, of="cotangent"),
+    ),
+    "imag": (lambda g, y, x: apply("complex", g.full(0), g),),
+    "complex": (lambda g, y, re, im: g.cast(re.dtype), lambda g, y, re, im: apply("imag", g)),
+    "windows": (_overlap_add,),
+    "correlate": (_correlated, lambda g, y, x, weights: apply("correlate", x, g)),
     "require": (None, lambda g, *_, **failure: g),
     "gather": (lambda g, y, x, *at: apply("scatter_add", x.full(0), g, *at),),
     "scatter": (lambda g, y, x, new, *at: apply("scatter", g, new.full(0), *at), _scattered),
@@ -134,11 +170,11 @@ STRUCTURAL_RULES: dict[str, tuple[Rule | None, ...]] = {
     "min": (_extreme,),
     "cumsum": (lambda g, y, x, axis: _flip(apply("cumsum", _flip(g, axis), axis=axis), axis),),
     "recurrence": (
-        lambda g, y, a, b: chain(_recurrence_offset(g, y, a, b), _delay(y, 0)),
+        lambda g, y, a, b: chain(_recurrence_offset(g, y, a, b), _delay(y.conj(), 0)),
         _recurrence_offset,
     ),
     "matmul": (
-        lambda g, y, a, b: apply("matmul", g, _swap(b)),
-        lambda g, y, a, b: apply("matmul", _swap(a), g),
+        lambda g, y, a, b, chain: apply("matmul", g, adjoint(b), chain=1),
+        lambda g, y, a, b, chain: apply("matmul", adjoint(a), g, chain=2),
     ),
 }

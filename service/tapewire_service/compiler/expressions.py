@@ -2,7 +2,7 @@
 
 `{0}`, `{1}` and `{2}` are the operands, `{f}` is libm's suffix, `{U}` an unsigned type in which
 integer arithmetic wraps without undefined behaviour, and `{bits}` the width. The `tw_` helpers are
-in `helpers.h`. A float16 is computed as a float and rounded after every op, as in NumPy.
+in `helpers.h`. A half is computed as a float and rounded after every op, as in NumPy.
 """
 
 from __future__ import annotations
@@ -10,22 +10,24 @@ from __future__ import annotations
 from collections.abc import Sequence
 from importlib import resources
 
-from tapewire.ir.dtypes import FLOAT16, FLOAT64, DType
+from tapewire.ir.dtypes import BFLOAT16, FLOAT16, FLOAT64, DType, kind
 from tapewire_service.compiler.kernel import Kernel
 
 HELPERS = resources.files(__package__).joinpath("helpers.h").read_text()
+_HALVES = {FLOAT16: "half", BFLOAT16: "bfloat"}
 
 _LIBM = {
     **{op: op for op in ("exp2", "expm1", "log2", "log10", "log1p", "cbrt")},
     **{op: op for op in ("sin", "cos", "tan", "sinh", "cosh")},
     **{f"arc{op}": f"a{op}" for op in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
 }
+NOT_IN_NUMPY = {"erf": "erf", "erfc": "erfc", "gammaln": "lgamma"}
 SCALAR_ON_CPU = frozenset({*_LIBM, "arctan2", "hypot", "power", "logaddexp"})
 """Ops that C runs an element at a time. The CPU leaves them to NumPy's faster loops."""
 
 # op -> {the dtype kinds of its last operand: expression}
 EXPRESSIONS: dict[str, dict[str, str]] = {
-    **{op: {"f": name + "{f}({0})"} for op, name in _LIBM.items()},
+    **{op: {"f": name + "{f}({0})"} for op, name in (_LIBM | NOT_IN_NUMPY).items()},
     **{op: {"f": op + "{f}({0})"} for op in ("sqrt", "floor", "ceil", "trunc", "rint")},
     **{op: {"f": "tw_" + op + "{f}({0})"} for op in ("exp", "log", "tanh", "signbit")},
     "isnan": {"f": "{0} != {0}"},
@@ -85,27 +87,27 @@ EXPRESSIONS: dict[str, dict[str, str]] = {
 
 
 def stored_type(dtype: DType) -> str:
-    if dtype.kind == "f":
+    if kind(dtype) == "f":
         return {2: "u16", 4: "float", 8: "double"}[dtype.itemsize]
     return f"{'i' if dtype.kind == 'i' else 'u'}{8 * dtype.itemsize}"
 
 
 def _working_type(dtype: DType) -> str:
     # A bool is held as wide as a float: mixing widths in a loop makes it vectorize badly.
-    return "float" if dtype == FLOAT16 else "i32" if dtype.kind == "b" else stored_type(dtype)
+    return "float" if dtype in _HALVES else "i32" if dtype.kind == "b" else stored_type(dtype)
 
 
 def _cast(x: str, source: DType, target: DType) -> str:
     if target.kind == "b":
         return f"{x} != 0"
-    if source.kind == "f" and target.kind != "f":
+    if kind(source) == "f" and kind(target) != "f":
         via = "u64" if stored_type(target) == "u64" else "i32"
         return f"tw_to_{'i64' if stored_type(target) in ('u32', 'i64') else via}({x})"
     return f"tw_narrow({x})" if (source, target) == (FLOAT64, FLOAT16) else x
 
 
 def _expression(op: str, operands: Sequence[str], dtype: DType) -> str:
-    template = next(text for kinds, text in EXPRESSIONS[op].items() if dtype.kind in kinds)
+    template = next(text for kinds, text in EXPRESSIONS[op].items() if kind(dtype) in kinds)
     wide = dtype.itemsize == 8
     return template.format(
         *operands, f="" if wide else "f", U="u64" if wide else "u32", bits=8 * dtype.itemsize
@@ -118,7 +120,9 @@ def _define(number: int, dtype: DType, value: str) -> str:
 
 def load(number: int, dtype: DType, element: str) -> str:
     """The statement that defines a value from an element in memory."""
-    return _define(number, dtype, f"tw_from_half({element})" if dtype == FLOAT16 else element)
+    return _define(
+        number, dtype, f"tw_from_{_HALVES[dtype]}({element})" if dtype in _HALVES else element
+    )
 
 
 def scalars(kernel: Kernel) -> list[str]:
@@ -140,10 +144,11 @@ def body(kernel: Kernel, index: str) -> list[str]:
     for number, (op, dtype, operands) in enumerate(kernel.body, first):
         names, source = [f"v{i}" for i in operands], dtypes[operands[-1]]
         value = _cast(names[0], source, dtype) if op == "cast" else _expression(op, names, source)
-        if dtype == FLOAT16:
-            value = f"tw_from_half(tw_to_half((float)({value})))"
+        if half := _HALVES.get(dtype):
+            value = f"tw_from_{half}(tw_to_{half}((float)({value})))"
         lines.append(_define(number, dtype, value))
     for i, number in enumerate(kernel.stores):
-        convert = "tw_to_half" if dtypes[number] == FLOAT16 else f"({stored_type(dtypes[number])})"
+        half = _HALVES.get(dtypes[number])
+        convert = f"tw_to_{half}" if half else f"({stored_type(dtypes[number])})"
         lines.append(f"out{i}[{index}] = {convert}(v{number});")
     return lines

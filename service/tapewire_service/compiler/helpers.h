@@ -37,6 +37,13 @@ TW_FN u32 tw_to_half(float value) {
     return half | (tw_bitsf(value) >> 16 & 0x8000u);
 }
 
+TW_FN float tw_from_bfloat(u32 bits) { return tw_float(bits << 16); }
+
+TW_FN u32 tw_to_bfloat(float value) {
+    const u32 bits = tw_bitsf(value);
+    return value != value ? bits >> 16 | 0x40u : (bits + 0x7fffu + (bits >> 16 & 1)) >> 16;
+}
+
 /* Rounds to odd, so that rounding again, to half, gives what rounding once would. */
 TW_FN float tw_narrow(double x) {
     const float near = (float)x;

@@ -35,6 +35,8 @@ def _view(node: Node, x: Layout, shape: tuple[int, ...]) -> Layout | None:
         strides = (*[0] * (len(shape) - len(x.shape)), *kept)
     elif node.op == "transpose":
         strides = tuple(x.strides[axis] for axis in node.attrs["axes"])
+    elif node.op == "windows":
+        strides = (*x.strides, x.strides[node.attrs["axis"]])
     elif node.op == "slice":
         offset += sum(i * s for i, s in zip(node.attrs["starts"], x.strides, strict=True))
         strides = tuple(k * s for k, s in zip(node.attrs["steps"], x.strides, strict=True))

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from tapewire.ir.elementwise import POINTWISE
 from tapewire.ir.graph import Graph, Node
+from tapewire_service.compiler.expressions import NOT_IN_NUMPY
 from tapewire_service.compiler.fusion import Region, fuse
 from tapewire_service.compiler.kernel import Launch, lower
 from tapewire_service.compiler.layout import Layout, lay_out
@@ -60,12 +61,19 @@ def schedule(graph: Graph, policy: Policy) -> Schedule:
         return node.op == "power" and graph.types[node.outputs[0]].dtype.kind == "i"
 
     def fusable(node: Node) -> bool:
-        return node.op in policy.ops and size(node) > 0 and not is_checked(node)
+        if node.op not in policy.ops or any(
+            graph.types[x].dtype.kind == "c" for x in (*node.inputs, *node.outputs)
+        ):
+            return False
+        return size(node) > 0 and not is_checked(node)
 
     fused = fuse(graph, layouts, fusable)
     worthy = {s for s in fused if isinstance(s, Region) and len(s.nodes) >= policy.min_nodes}
     if all(size(region.nodes[0]) < policy.min_elements for region in worthy):
         worthy = set()
+    worthy |= {
+        s for s in fused if isinstance(s, Region) and any(x.op in NOT_IN_NUMPY for x in s.nodes)
+    }
 
     steps: list[Step] = []
     for step in fused:

@@ -17,7 +17,7 @@ from tapewire_service.kernels.updates import IN_PLACE
 from tapewire_service.rewrite.hoist import add_loop
 from tapewire_service.rewrite.prune import prune
 
-_REARRANGING = frozenset({"broadcast", "reshape", "transpose", "slice"})
+_REARRANGING = frozenset({"broadcast", "reshape", "transpose", "slice", "windows"})
 
 
 def simplify(graph: Graph) -> Graph:
@@ -79,7 +79,9 @@ class _Rewriter:
         return name
 
     def _number(self, name: str) -> float | None:
-        return self._uniform[name].array().item() if name in self._uniform else None
+        """Complex numbers are left alone: even times 1, an infinite one changes."""
+        value = self._uniform.get(name)
+        return None if value is None or value.type.dtype.kind == "c" else value.array().item()
 
     def _fold(self, node: Node, inputs: Sequence[str]) -> Constant | None:
         """The one value that the node gives everywhere, if it has one."""
@@ -121,7 +123,7 @@ class _Rewriter:
 
     def rewrite(self, node: Node, inputs: list[str]) -> str:
         op, type_ = node.op, self._types[node.outputs[0]]
-        if op in ("identity", "stop_gradient", "reassign"):
+        if op in ("identity", "stop_gradient", "reassign") or node.attrs.get("of") == "gradient":
             return inputs[-1]
         if op in ("cast", "reshape", "broadcast") and self.builder.types[inputs[0]] == type_:
             return inputs[0]

@@ -2,16 +2,28 @@
 
 Operands are never written. A view op may return a view; any other returns
 memory of its own. Structural kernels keep to what both modules do alike. The elementwise ones
-run on NumPy only, because CuPy's division, powers and casts differ; a GPU gets generated code.
+run on NumPy only, because CuPy's division, powers and casts differ; a GPU gets generated code,
+except for complex numbers.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+import threading
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from tapewire.errors import InvalidValue, by_name
-from tapewire.ir.dtypes import FLOAT64, INT64, UINT64, DType, accumulator
+from tapewire.errors import InvalidValue, NumericsError, by_name
+from tapewire.ir.dtypes import (
+    FLOAT16,
+    FLOAT32,
+    FLOAT64,
+    INT64,
+    UINT64,
+    DType,
+    accumulator,
+    complex_of,
+)
 from tapewire.ir.elementwise import ELEMENTWISE
 from tapewire_service.kernels import indexing
 from tapewire_service.kernels.updates import IN_PLACE
@@ -19,8 +31,67 @@ from tapewire_service.kernels.updates import IN_PLACE
 Kernel = Callable[..., Any]
 
 
+class _Console(threading.local):
+    def write(self, text: str) -> None:
+        """Where `print` nodes on this thread write. Whoever runs a call puts its own here."""
+
+
+console = _Console()
+
+
 def _ufunc(name: str) -> Kernel:
     return lambda xp, *operands: getattr(xp, name)(*operands)
+
+
+def _special(function: Callable[[float], float]) -> Kernel:
+    """For a CPU with no compiler, and as the oracle: NumPy lacks these."""
+    return lambda xp, x: xp.vectorize(function, [FLOAT64])(x.astype(FLOAT64)).astype(x.dtype)
+
+
+def _gammaln(x: float) -> float:
+    try:
+        return math.lgamma(x)
+    except (ValueError, OverflowError):
+        return math.inf
+
+
+def _cast(xp: Any, x: Any, dtype: DType) -> Any:
+    return (x.real if x.dtype.kind == "c" and dtype.kind not in "bc" else x).astype(dtype)
+
+
+def _complex(xp: Any, real: Any, imag: Any) -> Any:
+    result = xp.empty(real.shape, complex_of(real.dtype))
+    result.real[...], result.imag[...] = real, imag
+    return result
+
+
+def _comparable(x: Any) -> Any:
+    """CuPy sorts no halves, and NumPy misplaces a bfloat16 NaN."""
+    return x.astype(accumulator(x.dtype), copy=False)
+
+
+def _correlate(xp: Any, x: Any, weights: Any) -> Any:
+    wide = _wide(x.dtype)
+    return xp.correlate(x.astype(wide, copy=False), weights.astype(wide, copy=False)).astype(
+        x.dtype, copy=False
+    )
+
+
+def _searchsorted(xp: Any, edges: Any, x: Any, right: bool) -> Any:
+    found = xp.searchsorted(_comparable(edges), _comparable(x), side="right" if right else "left")
+    return found.astype(INT64, copy=False)
+
+
+def _check_nan(xp: Any, x: Any, of: str) -> Any:
+    if of != "gradient" and xp.isnan(x).any():
+        raise NumericsError(f"the {'forward' if of == 'value' else 'backward'} pass gave a NaN")
+    return x.copy()
+
+
+def _print(xp: Any, token: Any, *values: Any, texts: Sequence[str]) -> Any:
+    shown = [str(x if xp.__name__ == "numpy" else xp.asnumpy(x)) for x in values]
+    console.write("".join(a + b for a, b in zip(texts, [*shown, ""], strict=True)))
+    return token.copy()
 
 
 def check_exponent(xp: Any, exponent: Any) -> None:
@@ -62,6 +133,7 @@ def _accumulating(name: str) -> Kernel:
 
 def _position(name: str) -> Kernel:
     def kernel(xp: Any, x: Any, axis: int) -> Any:
+        x = _comparable(x)
         found = getattr(x, name)(axis=axis)
         if x.dtype.kind == "f" and xp.__name__ != "numpy":  # CuPy may pick any NaN, not the first
             nans = xp.isnan(x)
@@ -73,7 +145,8 @@ def _position(name: str) -> Kernel:
 
 def _recurrence(xp: Any, a: Any, b: Any) -> Any:
     """y[i] = a[i] * y[i - 1] + b[i] from y[0] = b[0], in log2(n) passes."""
-    scale, y = a.astype(FLOAT64), b.astype(FLOAT64)
+    wide = complex_of(FLOAT64) if a.dtype.kind == "c" else FLOAT64
+    scale, y = a.astype(wide), b.astype(wide)
     reach = 1
     while reach < y.shape[0]:
         y[reach:] = y[reach:] + _chain(xp, y[:-reach], scale[reach:])
@@ -82,19 +155,40 @@ def _recurrence(xp: Any, a: Any, b: Any) -> Any:
     return y.astype(b.dtype, copy=False)
 
 
-def _matmul(xp: Any, a: Any, b: Any) -> Any:
-    # NumPy has no BLAS path for float16. cuBLAS has one, and accumulates in float32.
-    wide = accumulator(a.dtype) if xp.__name__ == "numpy" else a.dtype
-    if wide == a.dtype:
-        return xp.matmul(a, b)
-    return xp.matmul(a.astype(wide), b.astype(wide)).astype(a.dtype)
+def _matmul(xp: Any, a: Any, b: Any, chain: int) -> Any:
+    # NumPy has no BLAS path for halves. cuBLAS has one for float16, and accumulates in float32.
+    wide = a.dtype if a.dtype == FLOAT16 and xp.__name__ != "numpy" else accumulator(a.dtype)
+    if wide != a.dtype:
+        return _matmul(xp, a.astype(wide), b.astype(wide), chain).astype(a.dtype)
+    result = xp.matmul(a, b)
+    # A factor that is not finite spoils a whole row or column, so one of each shows it.
+    if chain and not xp.isfinite(result[..., :1, :] if chain == 1 else result[..., :1]).all():
+        g, factor = (a, b) if chain == 1 else (b, a)
+        finite = xp.isfinite(factor)
+        clean = (g, xp.where(finite, factor, xp.zeros((), wide)))
+        meets = ((g != 0).astype(FLOAT32), xp.logical_not(finite).astype(FLOAT32))
+        order = 1 if chain == 1 else -1
+        return xp.where(xp.matmul(*meets[::order]) == 0, xp.matmul(*clean[::order]), result)
+    return result
 
 
 KERNELS: dict[str, Kernel] = {
     **{name: _ufunc(name) for name in (*ELEMENTWISE, "where")},
     "power": _power,
     "chain": _chain,
-    "cast": lambda xp, x, dtype: x.astype(dtype),
+    "erf": _special(math.erf),
+    "erfc": _special(math.erfc),
+    "gammaln": _special(_gammaln),
+    "cast": _cast,
+    "bitcast": lambda xp, x, dtype: x.copy().view(dtype),
+    "imag": lambda xp, x: x.imag.copy(),
+    "complex": _complex,
+    "windows": lambda xp, x, axis, size: xp.lib.stride_tricks.sliding_window_view(x, size, axis),
+    "correlate": _correlate,
+    "argsort": lambda xp, x, axis: _comparable(x).argsort(axis=axis, kind="stable"),
+    "searchsorted": _searchsorted,
+    "check_nan": _check_nan,
+    "print": _print,
     "constant": lambda xp, value: xp.asarray(value.array()),
     "dim": lambda xp, value: xp.full((), value, INT64),
     "iota": lambda xp, size: xp.arange(size, dtype=INT64),
@@ -113,8 +207,8 @@ KERNELS: dict[str, Kernel] = {
     "sum": _accumulating("sum"),
     "prod": _accumulating("prod"),
     "cumsum": _accumulating("cumsum"),
-    "max": lambda xp, x, axes: x.max(axis=axes),
-    "min": lambda xp, x, axes: x.min(axis=axes),
+    "max": lambda xp, x, axes: _comparable(x).max(axis=axes).astype(x.dtype, copy=False),
+    "min": lambda xp, x, axes: _comparable(x).min(axis=axes).astype(x.dtype, copy=False),
     "argmax": _position("argmax"),
     "argmin": _position("argmin"),
     "recurrence": _recurrence,

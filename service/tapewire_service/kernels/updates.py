@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tapewire.ir.dtypes import INT64, accumulator
+from tapewire.ir.dtypes import INT64, accumulator, is_inexact, real_of
 from tapewire_service.kernels.indexing import as_rows, dynamic_window, gather, row_numbers, window
 
 
@@ -34,8 +34,11 @@ def _scatter(xp: Any, x: Any, new: Any, *indices: Any) -> Any:
 
 def _scatter_add(xp: Any, x: Any, new: Any, *indices: Any) -> Any:
     rows = row_numbers(xp, x, indices)
-    if new.size:
-        wide = accumulator(x.dtype) if x.dtype.kind == "f" else INT64  # CuPy has no narrow atomics
+    if new.size and x.dtype.kind == "c":  # as pairs of floats, which CuPy can add atomically
+        parts = [a.reshape((*a.shape, 1)).view(real_of(x.dtype)) for a in (x, new.copy())]
+        _scatter_add(xp, *parts, *indices)
+    elif new.size:
+        wide = accumulator(x.dtype) if is_inexact(x.dtype) else INT64  # CuPy has no narrow atomics
         total = x.astype(wide, copy=False)
         # NumPy's `at` is fast only for one flat index array.
         width = math.prod(x.shape[len(indices) :])

@@ -14,7 +14,7 @@ from tapewire_service.rewrite.prune import pick
 
 _MAY_FAIL = {
     *("gather", "scatter", "scatter_add", "dynamic_slice", "dynamic_update_slice"),
-    *("require", "while", "custom_gradient"),
+    *("require", "while", "custom_gradient", "check_nan", "print"),
 }
 
 
@@ -25,7 +25,16 @@ def _is_safe(node: Node, graph: Graph) -> bool:
     ):
         return False
     sizes = [d for x in graph.types_of(node.inputs) for d in x.shape]
-    if node.op in ("slice", "update_slice", "max", "min", "argmax", "argmin"):
+    if node.op in (
+        "slice",
+        "update_slice",
+        "windows",
+        "correlate",
+        "max",
+        "min",
+        "argmax",
+        "argmin",
+    ):
         return all(isinstance(d, int) for d in sizes)  # else a size may break it
     return all(_is_safe(x, g) for g in graphs_of(node).values() for x in g.nodes)
 

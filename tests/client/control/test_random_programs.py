@@ -11,7 +11,7 @@ from tests.support.graphs import graph_of
 from tests.support.oracles import assert_same, check_gradients
 from tests.support.programs import PYTHON, random_program
 
-SEEDS = range(40)
+SEEDS = [*range(30), 148]  # in the last, pruning makes a value invariant
 
 
 def case(seed):

@@ -61,7 +61,7 @@ def places(node):
 def test_damage_to_a_def_is_an_invalid_argument_and_never_a_crash():
     rng, refused = random.Random(0), 0
     junk = [None, True, -1, 0, 7, 2**70, 0.5, "", "x", "v0", "n", [], [[]], [1, 2], {}, {"a": 1}]
-    for record in RECORDS:
+    for record in (x for x in RECORDS if x.traced):
         text = tw.function(record.function).trace(*record.arguments()).definition.to_json()
         assert definition.from_json(text).to_json() == text
         for _ in range(10):

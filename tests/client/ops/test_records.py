@@ -18,24 +18,34 @@ def copies(arrays):
 def has_gradient(record):
     args = record.arguments()
     results = tw.tree.leaves(record.function(*args))
-    floats = [[np.result_type(x) == np.float64 for x in group] for group in (args, results)]
+    floats = [
+        [np.result_type(x) in (np.float64, np.complex128) for x in group]
+        for group in (args, results)
+    ]
     return record.smooth and all(map(any, floats))
 
 
 @over(RECORDS)
 def test_a_traced_function_gives_numpys_result_and_changes(device, record):
     ours, theirs = record.arguments(), record.arguments()
-    assert_same(tw.function(record.function)(*ours), record.function(*theirs))
-    assert_same(ours, theirs)
+    if record.traced:
+        assert_same(tw.function(record.function)(*ours), record.function(*theirs), record.ulps)
+    else:
+        with pytest.raises(tw.TraceError, match="depends on"):
+            tw.function(record.function)(*ours)
+        ours = [*map(tw.asarray, ours)]
+        assert_same(record.function(*ours), record.function(*theirs), record.ulps)
+    assert_same(ours, theirs, record.ulps)
 
 
 @over(RECORDS)
-@pytest.mark.parametrize("dtype", ["float64", "float32", "float16"])
-def test_untraced_calls_give_numpys_result_and_changes(session, record, dtype):
-    theirs = [x.astype(dtype) if x.dtype.kind == "f" else x for x in record.arguments(1)]
-    ours = [tw.asarray(x) for x in theirs]
-    assert_same(record.function(*ours), record.function(*theirs))
-    assert_same(ours, theirs)
+def test_untraced_calls_give_numpys_result_and_changes(session, record):
+    for real, complex_ in [("f8", "c16"), ("f4", "c8"), ("f2", "c8")][: 2 + record.halves]:
+        dtypes = {"f": real, "c": complex_}
+        theirs = [x.astype(dtypes.get(x.dtype.kind, x.dtype)) for x in record.arguments(1)]
+        ours = [tw.asarray(x) for x in theirs]
+        assert_same(record.function(*ours), record.function(*theirs), record.ulps)
+        assert_same(ours, theirs, record.ulps)
 
 
 @over([x for x in RECORDS if x.named])
@@ -43,16 +53,17 @@ def test_named_dims_give_numpys_result(session, record):
     args = record.arguments(2)
     specs = [tw.TensorSpec([n if n == 1 else f"n{n}" for n in x.shape], x.dtype) for x in args]
     traced = tw.function(record.function, input_signature=specs)
-    assert_same(traced(*copies(args)), record.function(*copies(args)))
+    assert_same(traced(*copies(args)), record.function(*copies(args)), record.ulps)
 
 
 @over([x for x in RECORDS if has_gradient(x)])
-@pytest.mark.parametrize("transform", [tw.function, lambda f: f], ids=["traced", "taped"])
-def test_two_derivatives_match_finite_differences(session, record, transform):
-    check_gradients(record.function, record.arguments(), transform=transform)
+def test_two_derivatives_match_finite_differences(session, record):
+    check_gradients(record.function, record.arguments(), transform=lambda f: f)
+    if record.traced:
+        check_gradients(record.function, record.arguments())
 
 
-@over([x for x in RECORDS if has_gradient(x)])
+@over([x for x in RECORDS if x.traced and has_gradient(x)])
 def test_gradients_match_finite_differences_on_every_device(device, record):
     check_gradients(record.function, record.arguments(), order=1)
 
@@ -66,5 +77,7 @@ def test_every_numpy_function_in_the_table_has_a_record(session, monkeypatch):
     for key in unused:
         monkeypatch.setitem(TABLE, key, noting(key, TABLE[key]))
     for record in RECORDS:
-        tw.function(record.function).trace(*record.arguments())
+        record.function(*map(tw.asarray, record.arguments()))
+        if record.traced:
+            tw.function(record.function).trace(*record.arguments())
     assert not unused

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tapewire.ir.builder import Builder
-from tapewire.ir.dtypes import BY_NAME
+from tapewire.ir.dtypes import BY_NAME, finfo, kind
 from tapewire.ir.elementwise import ELEMENTWISE, POINTWISE
 from tapewire.ir.types import TensorType
 from tapewire_service.compiler.schedule import Policy
@@ -15,7 +15,8 @@ from tapewire_service.kernels.interpreter import interpret
 from tests.support.graphs import run_on
 
 ROUNDED = {op for op in ELEMENTWISE if op.startswith(("exp", "log", "arc", "sin", "cos", "tan"))}
-ROUNDED |= {"cbrt", "hypot", "power"}
+ROUNDED |= {"cbrt", "hypot", "power", "erf", "erfc", "gammaln"}
+REAL = [x for x in BY_NAME.values() if x.kind != "c"]
 
 
 @pytest.fixture
@@ -28,8 +29,8 @@ def generating(backend):
 def awkward(dtype):
     if dtype.kind == "b":
         return np.array([False, True])
-    if dtype.kind == "f":
-        sizes = [0, 0.1, 0.5, 1, 1.5, 2.5, 3, 7, 100, 1e-3, np.finfo(dtype).max, np.inf]
+    if kind(dtype) == "f":
+        sizes = [0, 0.1, 0.5, 1, 1.5, 2.5, 3, 7, 100, 1e-3, finfo(dtype).max, np.inf]
         return np.array([*sizes, *(-x for x in map(float, sizes)), np.nan], dtype)
     info = np.iinfo(dtype)
     values = [0, 1, 2, 3, 7, info.bits - 1, info.bits, 100, info.max, -1, -2, -7, info.min]
@@ -47,15 +48,17 @@ def compare(device, cases, ulps):
     found, plan = run_on(device, graph, arrays)
     assert plan.kernels == len(cases)
     for a, b, case in zip(found, interpret(graph, arrays), cases, strict=True):
-        if b.dtype.kind != "f":
+        if kind(b.dtype) != "f":
             np.testing.assert_array_equal(a, b, strict=True, err_msg=str(case))
             continue
-        info = np.finfo(b.dtype)  # a card flushes subnormals to zero
+        info = finfo(b.dtype)  # a card flushes subnormals to zero
         floor = 0 if device.is_host else float(info.smallest_normal)
+        if case[0] == "gammaln":  # near its roots the oracle is good only to an absolute error
+            floor = ulps * float(info.eps)
         np.testing.assert_allclose(
-            a.astype(float), b, ulps * float(info.eps), floor, err_msg=str(case)
+            a.astype(float), b.astype(float), ulps * float(info.eps), floor, err_msg=str(case)
         )
-        if case[0] not in ("maximum", "minimum"):  # NumPy's own loops differ on a tie of zeros
+        if case[0] not in ("maximum", "minimum", "sign"):  # NumPy's own loops differ on zeros
             np.testing.assert_array_equal(np.signbit(a[b == 0]), np.signbit(b[b == 0]), str(case))
 
 
@@ -63,7 +66,7 @@ def compare(device, cases, ulps):
 def test_an_op_gives_numpys_answer(generating, op):
     arity, kinds, _ = ELEMENTWISE[op]
     cases = []
-    for dtype in (x for x in BY_NAME.values() if x.kind in kinds):
+    for dtype in (x for x in REAL if kind(x) in kinds):
         operands = [x.ravel() for x in np.meshgrid(*[awkward(dtype)] * arity)]
         if op == "power" and dtype.kind == "i":
             operands[1] = np.maximum(operands[1], 0)
@@ -71,14 +74,15 @@ def test_an_op_gives_numpys_answer(generating, op):
     compare(generating, cases, ulps=4 if op in ROUNDED else 0)
 
 
-@pytest.mark.parametrize("source", BY_NAME.values(), ids=str)
+@pytest.mark.parametrize("source", REAL, ids=str)
 def test_a_cast_gives_numpys_answer(generating, source):
     cases = []
-    for target in (x for x in BY_NAME.values() if x != source):
+    for target in (x for x in REAL if x != source):
         x = awkward(source)
         if (
-            source.kind == "f" and target.kind in "iu"
+            kind(source) == "f" and target.kind in "iu"
         ):  # past these, NumPy's depends on the processor
+            x = x[~np.isnan(x)]
             x = x[(x <= 100) & (x >= (-100 if target.kind == "i" else 0))]
         cases.append(("cast", {"dtype": target}, [x]))
     compare(generating, cases, ulps=0)

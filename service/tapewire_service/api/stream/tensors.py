@@ -8,6 +8,7 @@ from typing import Any
 
 from tapewire.errors import InvalidValue, quote
 from tapewire.ir import literal, types
+from tapewire.ir.dtypes import raw
 from tapewire.wire import commands as c
 from tapewire.wire.frames import CHUNK_BYTES
 from tapewire.wire.replies import Data
@@ -90,7 +91,7 @@ class TensorCommands:
             batch, size = [], 0
             for buffer in buffers:
                 async for chunk in chunks(buffer, command.span):
-                    batch.append(Data(number, chunk.data.cast("B")))
+                    batch.append(Data(number, raw(chunk)))
                     size += chunk.nbytes
                     if size >= CHUNK_BYTES:
                         await self._outbox.flush(*batch)

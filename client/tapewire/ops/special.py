@@ -1,0 +1,47 @@
+"""The `scipy.special` ufuncs that models use. SciPy is never imported: they are known by name."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tapewire.core.dispatch import bind, lowers
+from tapewire.core.scalars import kind_of
+from tapewire.errors import Unsupported
+from tapewire.ops.basics import broadcast_all, operand, tensor
+
+_RULES: dict[str, Callable[..., Any]] = {
+    **{name: partial(bind, name) for name in ("erf", "erfc", "gammaln")},
+    "expit": lambda x: _expit(x),
+    "log_expit": lambda x: -np.logaddexp(0, -x),
+    "logit": lambda p: np.where(
+        abs(p - 0.5) < 0.25, 2 * np.arctanh(2 * p - 1), np.log(p / (1 - p))
+    ),
+    "ndtr": lambda x: 0.5 * bind("erfc", x * -math.sqrt(0.5)),
+    "xlogy": lambda x, y: np.where((x == 0) & ~np.isnan(y), 0, x * np.log(y)),
+    "xlog1py": lambda x, y: np.where((x == 0) & ~np.isnan(y), 0, x * np.log1p(y)),
+}
+
+
+def _expit(x: Any) -> Any:
+    """exp is taken of what is at most zero, so neither the value nor its gradient overflows."""
+    small = np.exp(np.where(x < 0, x, -x))
+    return np.where(x < 0, small, 1) / (1 + small)
+
+
+def _apply(name: str, *inputs: Any) -> Any:
+    operands = [*map(operand, inputs)]
+    samples = [kind(1) if (kind := kind_of(x)) else np.ones(0, x.dtype) for x in operands]
+    dtype = getattr(sys.modules["scipy.special"], name)(*samples).dtype  # SciPy's own choice
+    if dtype.kind == "c":
+        raise Unsupported(f"scipy.special.{name} of complex tensors is not supported")
+    return _RULES[name](*broadcast_all([tensor(x, dtype) for x in operands]))
+
+
+for _name in _RULES:
+    lowers(f"scipy.special.{_name}", is_ufunc=True)(partial(_apply, _name))
