@@ -12,6 +12,7 @@ from tapewire.control.nesting import Captures, anywhere, changed_in, close, para
 from tapewire.core.context import entered
 from tapewire.core.dispatch import current
 from tapewire.core.sizes import Weak, dim_of
+from tapewire.core.table import TABLE
 from tapewire.core.tensor import Tensor
 from tapewire.core.trace import Trace
 from tapewire.errors import InvalidValue, TraceError, quote
@@ -186,3 +187,6 @@ def _length(xs: Sequence[Tensor], given: Any) -> Dim:
     if any(agree(lengths[0], other) is None for other in lengths):
         raise InvalidValue(f"a scan's length and its xs must agree, but they have {quote(lengths)}")
     return lengths[0]
+
+
+TABLE["scan"] = scan  # for lowerings, which are a layer below
