@@ -1,14 +1,15 @@
 """Write plain NumPy here; run it, with gradients, on a server somewhere else.
 
-The names in `__all__` are the public API. The submodules, except `tree`, are private.
+The names in `__all__` are the public API. The submodules, except `tree` and `random`, are private.
 """
 
-from tapewire import tree
+from tapewire import random, tree
 from tapewire.control import cond, scan, while_loop
 from tapewire.core.context import device
 from tapewire.core.reading import numpy, wait
 from tapewire.core.specs import TensorSpec
 from tapewire.core.tensor import Tensor
+from tapewire.debugging import check_numerics, print
 from tapewire.errors import (
     Cancelled,
     DeadlineExceeded,
@@ -16,6 +17,7 @@ from tapewire.errors import (
     FeedClosed,
     InvalidArgument,
     NotFound,
+    NumericsError,
     ResourceExhausted,
     SessionLost,
     TraceError,
@@ -39,6 +41,7 @@ __all__ = [
     "GradientTape",
     "InvalidArgument",
     "NotFound",
+    "NumericsError",
     "ResourceExhausted",
     "Session",
     "SessionLost",
@@ -49,6 +52,7 @@ __all__ = [
     "Unavailable",
     "Variable",
     "asarray",
+    "check_numerics",
     "checkpoint",
     "cond",
     "connect",
@@ -58,6 +62,8 @@ __all__ = [
     "function",
     "grad",
     "numpy",
+    "print",
+    "random",
     "scan",
     "stop_gradient",
     "tree",

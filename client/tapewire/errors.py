@@ -14,6 +14,7 @@ class Error(Exception):
     """The name of this kind of error on the wire."""
 
     _node: int | None = None  # the def's node that failed
+    _function: str | None = None  # that def's id, if it failed in a tape's backward pass
     _command: int | None = None  # the stream command in which the failure began
     _located: bool = False  # whether the message names the user's line yet
 

@@ -32,6 +32,14 @@ _NOTHING = Branch(type(None), None, ())
 _DICTS = (dict, OrderedDict, defaultdict)
 
 
+STAND_INS: set[type] = set()
+"""Classes whose instances count as the leaf that their `_resolve()` gives."""
+
+
+def _leaf(value: Any) -> Any:
+    return value._resolve() if type(value) in STAND_INS else value
+
+
 def _open(tree: Any) -> tuple[tuple[Any, ...] | None, Iterable[Any]] | None:
     """A container's keys and children, or None for a leaf."""
     kind = type(tree)
@@ -70,7 +78,7 @@ def is_record_class(kind: type, keys: tuple[Any, ...]) -> bool:
 def _flatten(tree: Any, found: list[Any]) -> Structure:
     opened = _open(tree)
     if opened is None:
-        found.append(tree)
+        found.append(_leaf(tree))
         return None
     children = tuple([_flatten(child, found) for child in opened[1]])
     factory = tree.default_factory if type(tree) is defaultdict else None
@@ -123,7 +131,7 @@ def flatten_like(structure: Structure, tree: Any, where: str) -> list[Any]:
     Children with keys are matched by key, and the rest by position.
     """
     if structure is None:
-        return [tree]
+        return [_leaf(tree)]
     opened = _open(tree)
     if opened is not None and (tree is None) == (structure == _NOTHING):
         keys, children = opened[0], list(opened[1])

@@ -146,3 +146,21 @@ def test_a_change_in_place_is_undone_on_failure_and_unseen_by_earlier_readers(de
         before, expected = take(v), v.numpy()
         put(np.array(1), np.array(2))
         assert before.numpy().tobytes() == expected.tobytes() != v.numpy().tobytes()
+
+
+def test_a_write_in_a_branch_or_a_scan_is_in_place_and_undone_on_failure(device):
+    v = tw.Variable(np.zeros((1000, 100)))
+
+    @tw.function
+    def put(rows):
+        tw.scan(
+            lambda _, i: (tw.cond(i != 0, lambda: v.__setitem__(i, i), lambda: None), None),
+            None,
+            rows,
+        )
+
+    put(np.array([0, 1, 2])), put(np.array([3, 1000, 4]))
+    with pytest.raises(IndexError):
+        device.sync()
+    assert device.stats()["peak_bytes"] < 1.1 * v.nbytes
+    assert v.numpy()[:5, 0].tolist() == [0, 1, 2, 0, 0]

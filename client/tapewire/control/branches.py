@@ -14,6 +14,7 @@ from tapewire.core.dispatch import current
 from tapewire.core.tensor import Tensor
 from tapewire.core.trace import Trace
 from tapewire.errors import TraceError
+from tapewire.host.effects import confined
 from tapewire.ir.types import TensorType
 from tapewire.ops.basics import common_dtype
 
@@ -25,7 +26,12 @@ def cond(
 
     Both are traced, and must return the same types. Only one runs. They get copies of the operands.
     """
-    return anywhere("cond", partial(_cond, true_fn, false_fn), pred, operands)
+    return anywhere(
+        "cond",
+        partial(_cond, confined(true_fn, "true_fn"), confined(false_fn, "false_fn")),
+        pred,
+        operands,
+    )
 
 
 def _cond(

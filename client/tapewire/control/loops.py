@@ -16,6 +16,8 @@ from tapewire.core.table import TABLE
 from tapewire.core.tensor import Tensor
 from tapewire.core.trace import Trace
 from tapewire.errors import InvalidValue, TraceError, quote
+from tapewire.host.effects import confined
+from tapewire.host.interception import unknown_locals
 from tapewire.ir.control import Loop
 from tapewire.ir.dims import Dim
 from tapewire.ir.types import TensorType
@@ -33,7 +35,11 @@ def while_loop(
     Gradients need no bound. A loop that would pass `max_iterations` raises `ResourceExhausted`.
     """
     limit = None if max_iterations is None else as_int(max_iterations)
-    return anywhere("while_loop", partial(_while, cond_fn, body_fn, limit), init)
+    return anywhere(
+        "while_loop",
+        partial(_while, confined(cond_fn, "cond_fn"), confined(body_fn, "body_fn"), limit),
+        init,
+    )
 
 
 def scan(
@@ -48,7 +54,9 @@ def scan(
     `xs` may be None, with a `length`. With `reverse` the rows go last to first, and each `y` still
     lands in the row of its `x`.
     """
-    result: tuple[Any, Any] = anywhere("scan", partial(_scan, f, length, bool(reverse)), init, xs)
+    result: tuple[Any, Any] = anywhere(
+        "scan", partial(_scan, confined(f, "a scan's function"), length, bool(reverse)), init, xs
+    )
     return result
 
 
@@ -62,7 +70,11 @@ class _Carry(NamedTuple):
         """What the carry must be, given what the body returns for it."""
         if self.is_weak and not isinstance(value, Tensor):
             return _Carry(TensorType(common_dtype(self.type, value), ()), True)
-        if self.is_weak and values.fits(self.type.dtype.type().item(), value._type):
+        if (
+            self.is_weak
+            and not value.ndim
+            and values.fits(self.type.dtype.type().item(), value._type)
+        ):
             return _Carry(value._type, False)
         if self.is_weak or not values.fits(value, self.type):
             raise TraceError(
@@ -91,7 +103,9 @@ class _State:
     ) -> tuple[Trace, list[str], list[str], tree.Structure]:
         """The trace, its parameters, its outputs, and the structure of the rows that it gives."""
         while True:
-            with entered(trace := Trace(current())):
+            outer = current()
+            unknown = unknown_locals(outer)
+            with entered(trace := Trace(outer)):
                 state, names = self.stand_ins(trace)
                 xs = [parameter(trace, type_) for type_ in rows]
                 state, y = f(state, [x for x, _ in xs])
@@ -99,7 +113,8 @@ class _State:
                 leaves = values.flatten_like(self.structure, state, "carry", remedy)
                 parts = zip(self._carries, leaves, tree.paths(self.structure, "carry"), strict=True)
                 before, self._carries = self._carries, [c.after(x, path) for c, x, path in parts]
-                if before == self._carries:
+                # An outer array that the body writes to was not known on every trip after all.
+                if unknown_locals(outer) == unknown and before == self._carries:
                     ys, structure = values.flatten(y, "y")
                     results = [*self._fitted(leaves), *map(tensor, ys)]
                     return (

@@ -18,6 +18,7 @@ class _Context(threading.local):
     trace: Trace | None = None
     tapes: tuple[Recorder, ...] = ()  # those outside any trace that are recording
     device: str | None = None
+    checks_numerics = False
 
 
 context = _Context()

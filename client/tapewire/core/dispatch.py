@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, TypeVar
 
 import numpy as np
@@ -67,6 +67,8 @@ class Lowering:
         self._view, self._numbers, self._dense = view, numbers, dense
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not _is_flat(args) or not _is_flat(kwargs.values()):
+            args, kwargs = _resolved(args), {key: _resolved(x) for key, x in kwargs.items()}
         out = kwargs.get("out")
         if out is not None:
             out = kwargs["out"] = out[0] if type(out) is tuple and len(out) == 1 else out
@@ -189,6 +191,16 @@ class Lowering:
             return self._record(trace, args, kwargs)
 
         return stage(trace, self._name, run)
+
+
+def _is_flat(values: Iterable[Any]) -> bool:
+    return all(type(x) not in (tuple, list) and type(x) not in tree.STAND_INS for x in values)
+
+
+def _resolved(x: Any) -> Any:
+    if type(x) in (tuple, list):
+        return type(x)(map(_resolved, x))
+    return x._resolve() if type(x) in tree.STAND_INS else x
 
 
 def _is_dense(x: Any) -> bool:

@@ -12,7 +12,9 @@ import numpy as np
 
 from tapewire import tree
 from tapewire.core import views
+from tapewire.core.checking import with_checks
 from tapewire.core.context import context
+from tapewire.core.naming import numbered
 from tapewire.core.numbers import HostProgram
 from tapewire.core.tensor import Tensor
 from tapewire.core.trace import Source
@@ -92,6 +94,13 @@ class Program:
     @cached_property
     def _output_types(self) -> tuple[TensorType, ...]:
         return self.definition._graph.types_of(self.definition._graph.outputs[: self.kept])
+
+    @cached_property
+    def _checked(self) -> tuple[Definition, list[Site | None]]:
+        """The def and its lines, for a call under `check_numerics`."""
+        definition, lines = self.definition, list[Site | None]()
+        graph = numbered(with_checks(definition._graph, range(len(self.sites))), self.sites, lines)
+        return Definition(definition._name, graph, definition._updates), lines
 
     def admits(self, numbers: Sequence[Any]) -> list[Any] | None:
         """The host slots for a call with these changing numbers, if the trace holds for it."""
@@ -179,7 +188,10 @@ class Program:
         known = self._types(sizes) if self._names else self._output_types
         session = choose_session(values, self.sessions)
         device = choose_device(values, session) if device is None else session._device(device)
-        channel, function = session._channel, session._register(self.definition)
+        definition, lines = (
+            self._checked if context.checks_numerics else (self.definition, self.sites)
+        )
+        channel, function = session._channel, session._register(definition)
         for i, source in enumerate(self.sources):
             if source.kind == "constant":
                 values[i] = self._uploaded(i, session, device)
@@ -189,6 +201,10 @@ class Program:
             for tape in context.tapes
             if (name := tape.record(values, outputs, self._dependencies))
         ]
+        if tapes and context.checks_numerics:  # a lone op has no line of its own
+            channel.lines.put(definition.id, [x or sites.here() for x in lines])
+        elif tapes:
+            channel.lines.put(definition.id, lines)
         inputs, _held = transfers.operands(channel, values, device)
         names: list[str | None] = [x.name for x in outputs]
         names += [None] * (len(self.definition._graph.outputs) - self.kept)
@@ -196,9 +212,9 @@ class Program:
             function.name, inputs, names, device, tuple(tapes), self.takes, self.puts, known is None
         )
         if known is not None:
-            channel.send(call, None, self.sites)
+            channel.send(call, None, lines)
         else:
-            for output, shape in zip(outputs, channel.ask(call, self.sites), strict=False):
+            for output, shape in zip(outputs, channel.ask(call, lines), strict=False):
                 output.type = TensorType(output.type.dtype, tuple(shape))
         return outputs
 

@@ -9,7 +9,8 @@ import numpy as np
 
 from tapewire import tree
 from tapewire.core import naming, views
-from tapewire.core.context import entered
+from tapewire.core.checking import with_checks
+from tapewire.core.context import context, entered
 from tapewire.core.numbers import Number
 from tapewire.core.program import Program, Result
 from tapewire.core.scalars import Scalar
@@ -32,6 +33,7 @@ class WithChanges(NamedTuple):
 
 def stage(trace: Trace, name: str, run: Callable[[], Any]) -> Program:
     """`run` makes the trace's arguments and calls the function."""
+    checking, context.checks_numerics = context.checks_numerics, False  # that is each call's choice
     try:
         with entered(trace):
             returned = run()
@@ -41,6 +43,8 @@ def stage(trace: Trace, name: str, run: Callable[[], Any]) -> Program:
     except Error as error:
         sites.locate(error, sites.last_in(error.__traceback__) or sites.here())
         raise
+    finally:
+        context.checks_numerics = checking
 
 
 def as_output(trace: Trace, leaf: Any) -> Tensor | None:
@@ -114,6 +118,8 @@ def _finish(trace: Trace, name: str, returned: Any) -> Program:
         elif now != original:
             writes.append((trace.sources[original], len(outputs)))
             outputs.append((f"{trace.sources[original].label}.changed", now))
+    if trace.shared.token is not None:
+        outputs.append(("printed", trace.name(trace.shared.token)))
     kept, puts = len(outputs), []
     for put in trace.puts:
         places = range(len(outputs), len(outputs) + len(put.names))
@@ -127,7 +133,9 @@ def _finish(trace: Trace, name: str, returned: Any) -> Program:
     ]
     builder, finals, names = naming.write(trace, nodes, inputs, outputs)
     lines: list[sites.Site | None] = []
-    graph = naming.numbered(builder.finish(finals), trace.sites, lines)
+    graph = builder.finish(finals)
+    graph = with_checks(graph, trace.shared.checked) if trace.shared.checked else graph
+    graph = naming.numbered(graph, trace.sites, lines)
     updates = {names[old]: names[new] for old, new in updates.items()}
     position = {x: i for i, x in enumerate(inputs)}
     return Program(

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from tapewire.errors import Unsupported
+from tapewire.tree import STAND_INS
 
 TABLE: dict[object, Callable[..., Any]] = {}
 """Keys are NumPy's functions, (ufunc, method) pairs, and names for what NumPy has no function."""
@@ -22,6 +23,8 @@ def _refuse(name: str) -> Unsupported:
 
 
 def array_ufunc(self: object, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
+    if not STAND_INS.isdisjoint(map(type, (*args, *kwargs.get("out", ())))):
+        return NotImplemented  # it must see a write to itself
     found = TABLE.get(ufunc if method == "__call__" else (ufunc, method))
     if found is None and getattr(sys.modules.get("scipy.special"), ufunc.__name__, None) is ufunc:
         found = TABLE.get(f"scipy.special.{ufunc.__name__}") if method == "__call__" else None
@@ -32,8 +35,10 @@ def array_ufunc(self: object, ufunc: np.ufunc, method: str, *args: Any, **kwargs
 
 
 def array_function(
-    self: object, function: Callable[..., Any], types: object, args: Any, kwargs: Any
+    self: object, function: Callable[..., Any], types: Any, args: Any, kwargs: Any
 ) -> Any:
+    if not STAND_INS.isdisjoint(types):
+        return NotImplemented
     found = TABLE.get(function)
     if found is None:
         raise _refuse(f"{function.__module__}.{function.__name__}")

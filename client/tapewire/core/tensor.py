@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import math
 import operator
+import sys
 from collections.abc import Iterator
 from concurrent.futures import Future
+from types import FrameType
 from typing import TYPE_CHECKING, Any
 
+from tapewire.core.callers import asks_for_number
 from tapewire.core.context import context, refuse_in_trace
 from tapewire.core.methods import ArrayMethods
 from tapewire.core.sizes import size_of
@@ -156,7 +159,8 @@ class Tensor(ArrayMethods):
         if is_inexact(self.dtype) and self._may_carry_gradient():
             raise NeedsValue(
                 "NumPy would download this tensor, and cut its gradient. Join a list of tensors "
-                "with np.stack, write `a @ t` for an ndarray's `a.dot(t)`, or call .numpy()"
+                "with np.stack, write `a @ t` for an ndarray's `a.dot(t)`, add @tw.function, or "
+                "call .numpy()"
             )
         return self.numpy() if dtype is None else self.numpy().astype(dtype, copy=False)
 
@@ -178,13 +182,23 @@ class Tensor(ArrayMethods):
         return bool(self._decisive())
 
     def __float__(self) -> float:
+        self._guard_gradient(sys._getframe(1))
         return float(self._decisive())
 
     def __int__(self) -> int:
         return int(self.item())
 
     def __complex__(self) -> complex:
+        self._guard_gradient(sys._getframe(1))
         return complex(self.item())
+
+    def _guard_gradient(self, caller: FrameType) -> None:
+        is_tracked = context.tapes and context.trace is None and self._may_carry_gradient()
+        if is_tracked and not asks_for_number(caller):
+            raise NeedsValue(
+                "this makes a Python number of a tensor, and would cut its gradient. Under "
+                "@tw.function, `array[i] = t` and math.sqrt(t) keep it; float(t) cuts it on purpose"
+            )
 
     def __round__(self, digits: int | None = None) -> Any:
         return round(self.item()) if digits is None else self.round(digits)

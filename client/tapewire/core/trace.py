@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from tapewire.core.context import context
 from tapewire.core.numbers import HostProgram
 from tapewire.core.tensor import Tensor
 from tapewire.core.values import Remote, Traced, host_array, type_of
@@ -55,6 +56,10 @@ class Shared:
         self.sites: list[Site | None] = []  # by a node's origin
         self.pins: list[tuple[Tensor, Remote]] = []  # outside tensors whose values Python has read
         self.writes = self.regroups = False  # with both, the arguments' layout matters
+        self.home = ""  # the traced function's package
+        self.locals: list[Any] = []  # the function's own ndarrays that have become tensors
+        self.checked: set[int] = set()  # the origins of the nodes to check for NaN
+        self.token: Tensor | None = None
         self.scalars_matter = False  # whether `+=` met a 0-d tensor
         self.refusal: NeedsValue | None = None  # in case the user's code swallows it
 
@@ -133,8 +138,18 @@ class Trace:
         site = sites.here() if self.shared.sited else None
         for name in outputs:
             self.made_at[name] = len(self.builder.nodes) - 1
+        if context.checks_numerics:
+            self.shared.checked.add(len(self.sites))
         self.sites.append(site)
         return [self.tensor(name, site) for name in outputs]
+
+    def token(self) -> Tensor:
+        """What each print changes. That keeps prints in order, and in loops, and never dead."""
+        if self.parent is not None:
+            return self.parent.token()
+        if self.shared.token is None:
+            self.shared.token = self.constant(False)
+        return self.shared.token
 
     def assign(self, variable: Tensor, new: Tensor) -> None:
         shadow = self.local(variable)

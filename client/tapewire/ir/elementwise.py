@@ -29,6 +29,7 @@ _ROWS: list[tuple[Signature, str]] = [
     (Signature(2, "biufc", predicate=True), "equal not_equal"),
     (Signature(2, "biuf", predicate=True), "less less_equal greater greater_equal"),
     (Signature(1, "f"), "erf erfc gammaln"),  # SciPy's
+    (Signature(2, "u"), "threefry"),  # random bits, from a key and a counter
     # chain(g, d) is g * d, but 0 wherever g is 0, even if d is infinite or NaN.
     (Signature(2, "fc"), "chain"),
 ]

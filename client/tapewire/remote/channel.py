@@ -6,6 +6,7 @@ command behind, and commands that pile up share a frame.
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import queue
 import threading
@@ -22,7 +23,7 @@ from tapewire.remote.failures import Failure, Failures
 from tapewire.remote.sites import Site
 from tapewire.wire import commands as c
 from tapewire.wire import frames
-from tapewire.wire.replies import Ack, Data, Done, Failed, Reply
+from tapewire.wire.replies import Ack, Data, Done, Failed, Printed, Reply
 
 _MAX_UNSENT = 8 * 1024 * 1024
 _IDLE = 0.1  # seconds after which releases leave by themselves
@@ -80,6 +81,8 @@ class Channel:
         """Handles that nothing refers to. Finalizers append here, and do nothing else."""
         self.bytes_sent = self.bytes_received = 0
         self.lost: str | None = None
+        self.lines: Lru[str, Sequence[Site | None]] = Lru(4096)
+        """By id, the lines of defs that tapes have recorded, for a failure in a backward pass."""
         self._socket = socket
         self._queue: queue.SimpleQueue[tuple[Any, int, _Note | None] | None] = queue.SimpleQueue()
         self._lock = threading.RLock()
@@ -250,6 +253,9 @@ class Channel:
                 note.pending.settle(reply.value, None)
         elif type(reply) is Failed:
             self._fail(reply)
+        elif type(reply) is Printed:
+            with contextlib.suppress(OSError, ValueError):  # the session outlives a closed stdout
+                print(reply.text, end="", flush=True)
         elif type(reply) is Ack:
             for number in range(self._acknowledged + 1, reply.command + 1):
                 self._unacknowledged.pop(number, None)
@@ -261,6 +267,7 @@ class Channel:
         note = self._awaited.pop(reply.command, None) or self._unacknowledged.get(reply.command)
         stamp, site, nodes, pending = note or _Note(next(self._stamps), None, (), None)
         if reply.cause == reply.command:
+            nodes = nodes or self.lines.get(reply.function or "") or ()
             self._messages.put(reply.cause, sites.located(reply.message, site, nodes, reply.node))
         failure = Failure(reply.cause, reply.kind, self._messages.get(reply.cause) or reply.message)
         if pending is not None:

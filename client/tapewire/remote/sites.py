@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import linecache
 import os
 import sys
@@ -14,6 +15,7 @@ import numpy as np
 from tapewire import errors
 
 _INTERNAL = tuple(os.path.dirname(module.__file__ or "") + os.sep for module in (errors, np))
+_INTERNAL += (contextlib.__file__,)
 
 
 class Site(NamedTuple):

@@ -7,10 +7,10 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from tapewire.core.keys import static_key
+from tapewire.host.guards import Alive, first_broken
 from tapewire.ir.types import TensorType
 from tapewire.lru import Lru
 from tapewire.tracing.arguments import Arguments
-from tapewire.tracing.guards import Alive, first_broken
 from tapewire.tracing.tracer import Entry
 
 _MAX_KEYS, _MAX_ENTRIES = 128, 32

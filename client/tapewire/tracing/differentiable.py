@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
+
+import numpy as np
 
 from tapewire import tree
 from tapewire.control.nesting import Captures, changed_in, close, parameter
@@ -55,6 +58,9 @@ def custom_gradient(f: Callable[..., tuple[Any, Callable[[Any], Any]]]) -> Funct
 
     @functools.wraps(f, updated=())
     def customized(*args: Any, **kwargs: Any) -> Any:
+        if kwargs:
+            bound = inspect.signature(f).bind(*args, **kwargs)
+            args, kwargs = bound.args, bound.kwargs
         trace, (leaves, structure) = current(), tree.flatten(args)
         own = {i: x.copy() for i, x in enumerate(leaves) if _is_float(x)}
         xs, start = [*map(trace.name, own.values())], len(trace.builder.nodes)
@@ -72,7 +78,10 @@ def custom_gradient(f: Callable[..., tuple[Any, Callable[[Any], Any]]]) -> Funct
             given = dict(zip(ys, cotangents, strict=True))
             found = result[1](tree.unflatten(nesting, map(given.get, range(len(results)))))
             gradients = _gradients(args, found)
-            return [_like(gradients[i], x) for i, x in own.items()]
+            # A loop makes up zero cotangents, of which grad_fn may make 0 / 0.
+            is_idle = functools.reduce(np.logical_and, [(g == 0).all() for g in cotangents])
+            likes = [_like(gradients[i], x) for i, x in own.items()]
+            return [tensor(np.where(is_idle & np.isnan(g), 0, g)) for g in likes]
 
         nodes = live_nodes(trace.builder.nodes[start:], ys.values())
         others = _others(trace, start, nodes, xs, [*ys.values()])

@@ -15,6 +15,7 @@ from tapewire.core.context import context, refuse_in_trace
 from tapewire.core.specs import TensorSpec, declared_type
 from tapewire.core.tensor import Tensor
 from tapewire.errors import InvalidType, InvalidValue, TraceError, quote
+from tapewire.host.guards import first_broken
 from tapewire.ir import dims
 from tapewire.ir.definition import Definition
 from tapewire.ir.types import TensorType
@@ -24,7 +25,6 @@ from tapewire.remote import sites
 from tapewire.tracing.arguments import Arguments, Declared, Parameters, Same, classify
 from tapewire.tracing.cache import Cache
 from tapewire.tracing.containers import Snapshot
-from tapewire.tracing.guards import first_broken
 from tapewire.tracing.tracer import Entry, trace_call
 
 _WARN_AT = 5  # retraces

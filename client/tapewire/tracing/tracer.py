@@ -16,11 +16,13 @@ from tapewire.core.staging import WithChanges, stage
 from tapewire.core.tensor import Tensor
 from tapewire.core.trace import Source, Trace, identity
 from tapewire.core.values import host_array, type_of
+from tapewire.host import effects, reach
+from tapewire.host.guards import Alive, Check, weakly
+from tapewire.host.interception import intercepting
 from tapewire.ir.dtypes import HostArray
 from tapewire.ir.types import TensorType
-from tapewire.tracing import containers, effects, reach
+from tapewire.tracing import containers
 from tapewire.tracing.arguments import Arguments, Same, is_keyed_by_identity
-from tapewire.tracing.guards import Alive, Check, weakly
 
 _LARGE = 1024 * 1024  # bytes that take about as long to compare as a call takes
 
@@ -122,7 +124,9 @@ def trace_call(
     objects = [(x, labels[i]) for i, x in enumerate(leaves) if type(arguments.keys[i]) is tuple]
     classes = [(kind, kind.__name__) for kind in _classes(arguments.structure)]
     before = reach.Reach(f, objects + classes)
-    program = stage(trace, getattr(f, "__name__", "function"), run)
+    trace.shared.home = before.home
+    with intercepting(before.globals):
+        program = stage(trace, getattr(f, "__name__", "function"), run)
     after = reach.Reach(f, objects + classes)
     alive = [Alive(weakly(x), label) for x, label in objects if is_keyed_by_identity(x)]
     fixed = [(i, static_key(leaves[i])) for i in arguments.numbers if i not in changing]

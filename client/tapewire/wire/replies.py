@@ -35,11 +35,18 @@ class Failed(Message):
     kind: str
     message: str
     node: int | None
+    function: str | None = None  # the id of the def that has the node, if it is not the command's
 
     @classmethod
     def of(cls, command: int, error: errors.Error) -> Failed:
         cause = command if error._command is None else error._command
-        return cls(command, cause, type(error).__name__, str(error), error._node)
+        return cls(command, cause, type(error).__name__, str(error), error._node, error._function)
+
+
+class Printed(Message):
+    """Text from a def's `print` node."""
+
+    text: str
 
 
 class Ack(Message):
@@ -49,4 +56,4 @@ class Ack(Message):
     credit: int
 
 
-Reply = Welcome | Done | Data | Failed | Ack
+Reply = Welcome | Done | Data | Failed | Printed | Ack

@@ -121,6 +121,8 @@ class CallRequest(Model):
 
 class CallReply(Model):
     outputs: dict[str, Tensor | Kept]
+    printed: str | None = None
+    """The text of the last 10,000 prints, if the def made any."""
 
 
 class SessionRequest(Model):

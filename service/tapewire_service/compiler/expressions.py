@@ -65,6 +65,7 @@ EXPRESSIONS: dict[str, dict[str, str]] = {
     "hypot": {"f": "hypot{f}({0}, {1})"},
     "copysign": {"f": "copysign{f}({0}, {1})"},
     "logaddexp": {"f": "tw_logaddexp{f}({0}, {1})"},
+    "threefry": {"u": "tw_threefry({0}, {1})"},
     "bitwise_and": {"iu": "{0} & {1}"},
     "bitwise_or": {"iu": "{0} | {1}"},
     "bitwise_xor": {"iu": "{0} ^ {1}"},

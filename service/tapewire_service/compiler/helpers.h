@@ -79,6 +79,21 @@ TW_FN u64 tw_power_u(u64 base, u64 exponent) {
     return result;
 }
 
+/* Threefry-2x32 with 20 rounds (Salmon et al., 2011). A word's low half comes first. */
+#define TW_MIX(r) x += y, y = (y << r | y >> (32 - r)) ^ x
+#define TW_EVEN TW_MIX(13), TW_MIX(15), TW_MIX(26), TW_MIX(6)
+#define TW_ODD TW_MIX(17), TW_MIX(29), TW_MIX(16), TW_MIX(24)
+TW_FN u64 tw_threefry(u64 key, u64 counter) {
+    const u32 a = (u32)key, b = (u32)(key >> 32), c = a ^ b ^ 0x1bd11bdau;
+    u32 x = (u32)counter + a, y = (u32)(counter >> 32) + b;
+    TW_EVEN, x += b, y += c + 1;
+    TW_ODD, x += c, y += a + 2;
+    TW_EVEN, x += a, y += b + 3;
+    TW_ODD, x += b, y += c + 4;
+    TW_EVEN, x += c, y += a + 5;
+    return (u64)y << 32 | x;
+}
+
 /* The quotient comes from the exact remainder: floor(1.0 / 0.1) is 10, but 1.0 // 0.1 is 9. */
 #define TW_FLOAT_HELPERS(T, F)                                                                    \
     TW_FN T tw_remainder##F(T a, T b) {                                                           \

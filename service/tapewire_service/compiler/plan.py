@@ -51,8 +51,6 @@ class Backend(Protocol):
 @dataclass(frozen=True)
 class Plan:
     output_types: tuple[TensorType, ...]
-    passed: tuple[int | None, ...]
-    """For each output that is the very array of an input, that input's position."""
     peak_bytes: int
     """The most that its results and intermediates hold at once, but for while loops' stacks."""
     kernels: int
@@ -93,13 +91,18 @@ class _Line(NamedTuple):
 
 class _Writer:
     def __init__(
-        self, steps: Schedule, backend: Backend, owned: Collection[int], borrowed: Collection[int]
+        self,
+        steps: Schedule,
+        backend: Backend,
+        owned: Collection[int],
+        borrowed: Collection[int],
+        journals: bool = False,
     ) -> None:
         self._schedule, self._backend = steps, backend
         self._graph, self._layouts = steps.graph, steps.layouts
         inputs = steps.graph.inputs
         self._memory = Ownership(steps, [inputs[i] for i in (*owned, *borrowed)])
-        self._borrowed = {inputs[i]: i for i in borrowed}  # and what they become in place
+        self._journals = journals or bool(borrowed)  # whether an array that it owns may be borrowed
         self._namespace: dict[str, Any] = {"xp": backend.xp, "empty": backend.xp.empty}
         self._symbols = {name: f"v{i}" for i, name in enumerate(inputs)}
         self._views: dict[str, Node] = {}  # not written until something reads them
@@ -151,10 +154,9 @@ class _Writer:
         """Write into the first operand, which nothing will read again."""
         xp, target, (name,) = self._backend.xp, node.inputs[0], node.outputs
         operands = ", ".join(map(self._read, node.inputs))
-        if (base := self._memory.base(target)) in self._borrowed:
-            self._borrowed[name] = self._borrowed[base]
+        if self._journals:
             undo = self._global(partial(undoing, node.op, xp, **node.attrs))
-            code = f"boss.journal.append({undo}({operands}))"
+            code = f"boss.note({undo}, {operands})"
             self._lines.append(_Line(code, node.inputs, [], node.origin))
         self._memory.make(name, self._memory.take(target))
         self._assign(
@@ -172,11 +174,7 @@ class _Writer:
         for i, name in enumerate(node.inputs):
             operands.append(self._read(name))
             may_overwrite = i in carries or node.op not in LOOPS
-            if (
-                may_overwrite
-                and memory.may_take(name, node.inputs)
-                and memory.base(name) not in self._borrowed
-            ):
+            if may_overwrite and memory.may_take(name, node.inputs):
                 owned.append(i)
                 taken.append((self._graph.types[name], memory.take(name)))
             elif i in carries or not self._layouts[name].is_dense():
@@ -186,7 +184,7 @@ class _Writer:
 
         def compile_(graph: Graph, inputs: Collection[int], results: int) -> Plan:
             steps = schedule(graph, self._backend.policy)
-            return _Writer(steps, self._backend, inputs, ()).plan(results)
+            return _Writer(steps, self._backend, inputs, (), self._journals).plan(results)
 
         runner = control.runner(node, owned, compile_, self._backend.xp)
         self._kernels += runner.kernels
@@ -267,13 +265,9 @@ class _Writer:
         source = "\n    ".join([header, *self._with_releases()])
         self._namespace[_ORIGINS] = [None, *(line.origin for line in self._lines)]
         exec(compile(source, "<tapewire plan>", "exec"), self._namespace)
-        positions = {name: i for i, name in enumerate(graph.inputs)}
-        for name, i in self._borrowed.items():
-            if graph.types[name] == graph.types[graph.inputs[i]]:
-                positions[name] = i
-        types, passed = graph.types_of(graph.outputs), tuple(map(positions.get, graph.outputs))
+        types = graph.types_of(graph.outputs)
         function = self._namespace.pop("plan")
-        return Plan(types, passed, self._memory.peak, self._kernels, source, function)
+        return Plan(types, self._memory.peak, self._kernels, source, function)
 
     def _with_releases(self) -> list[str]:
         """The lines, each dropping what it was the last to need."""

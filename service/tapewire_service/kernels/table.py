@@ -26,6 +26,7 @@ from tapewire.ir.dtypes import (
 )
 from tapewire.ir.elementwise import ELEMENTWISE
 from tapewire_service.kernels import indexing
+from tapewire_service.kernels.threefry import threefry
 from tapewire_service.kernels.updates import IN_PLACE
 
 Kernel = Callable[..., Any]
@@ -176,6 +177,7 @@ KERNELS: dict[str, Kernel] = {
     **{name: _ufunc(name) for name in (*ELEMENTWISE, "where")},
     "power": _power,
     "chain": _chain,
+    "threefry": threefry,
     "erf": _special(math.erf),
     "erfc": _special(math.erfc),
     "gammaln": _special(_gammaln),

@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Sequence
 from functools import cached_property
 
-from tapewire.errors import NotFound, quote
+from tapewire.errors import Error, NotFound, quote
 from tapewire.ir import types
 from tapewire.ir.connectivity import dependencies, members
 from tapewire.ir.control import walk
@@ -27,8 +27,9 @@ from tapewire_service.runtime.promise import running
 
 
 class Function:
-    def __init__(self, definition: Definition) -> None:
-        self.definition = definition
+    def __init__(self, definition: Definition, source: str | None = None) -> None:
+        """A derived def has the id of the `source` to whose nodes its origins refer."""
+        self.definition, self.source = definition, source
         self.graph = definition._graph
         positions = {name: i for i, name in enumerate(self.graph.inputs)}
         self.updated = tuple(positions[name] for name in definition._updates)
@@ -56,19 +57,12 @@ class Function:
 
     @cached_property
     def patched(self) -> tuple[int, ...]:
-        """The updated inputs of which it replaces only parts, and so could change in place.
+        """The updated inputs, if the def replaces parts of arrays, and so may do that in place.
 
         Readers of a variable wait while that goes on, so a def that may never end has none.
         """
-        if any(node.op == "while" for node in walk(self.graph)):
-            return ()
-        sources: dict[str, str] = {}
-        for node in self.graph.nodes:
-            if node.op in IN_PLACE or node.op in ("reassign", "identity", "reshape"):
-                operand = node.inputs[node.op == "reassign"]
-                sources[node.outputs[0]] = sources.get(operand, operand)
-        pairs = zip(self.updated, self.definition._updates.items(), strict=True)
-        return tuple(i for i, (old, new) in pairs if sources.get(new) == old)
+        ops = {node.op for node in walk(self.graph)}
+        return () if "while" in ops or ops.isdisjoint(IN_PLACE) else self.updated
 
     def plan(
         self, given: Sequence[TensorType], device: Device, borrowed: tuple[int, ...] = ()
@@ -85,33 +79,42 @@ class Function:
         plan = self.plan([x.type for x in inputs], device, borrowed)
         meter.admit(plan.peak_bytes, device)
         inputs = [x if x.device is device else x.on(device, meter) for x in inputs]
-        boss = Supervisor(running.check, lambda size: meter.admit(plan.peak_bytes + size, device))
+        boss = Supervisor(
+            running.check,
+            lambda size: meter.admit(plan.peak_bytes + size, device),
+            [inputs[i].array for i in borrowed],
+        )
         try:
             arrays = device.run(plan, [x.array for x in inputs], boss)
             boss.check()
-        except BaseException:
+        except BaseException as error:
             device.undo(boss)
+            if isinstance(error, Error):
+                error._function = self.source
             raise
         if plan.kernels:
             meter.launched(plan.kernels)
-        return [
-            Buffer(array, TensorType(type_.dtype, array.shape), device, meter)
-            if i is None
-            else inputs[i]
-            for array, type_, i in zip(arrays, plan.output_types, plan.passed, strict=True)
-        ]
+        buffers = {id(x.array): x for x in inputs}  # an output may be an input, or come twice
+        for array in arrays:
+            if id(array) not in buffers:
+                buffers[id(array)] = Buffer(
+                    array, TensorType(array.dtype, array.shape), device, meter
+                )
+        return [buffers[id(array)] for array in arrays]
 
     def derivative(self, wrt: int) -> Derivative:
         """`wrt` has a bit for each input."""
-        return self._derivatives.fetch(wrt, lambda: Derivative(self.definition, wrt))
+        return self._derivatives.fetch(
+            wrt, lambda: Derivative(self.definition, wrt, self.source or self.definition.id)
+        )
 
 
 class Derivative:
     """A def's forward function, and a backward one for each choice of seeds and gradients."""
 
-    def __init__(self, definition: Definition, wrt: int) -> None:
+    def __init__(self, definition: Definition, wrt: int, source: str) -> None:
         self.split = Split(definition, members(wrt))
-        self.forward = Function(self.split.forward)
+        self.forward = Function(self.split.forward, source)
         graph = self.forward.graph
         places = {name: i for i, name in reversed([*enumerate((*graph.inputs, *graph.outputs))])}
         self.saved = tuple(places[name] for name in self.split.saved)
@@ -120,7 +123,10 @@ class Derivative:
 
     def backward(self, seeded: int, wrt: int) -> Function:
         return self._backwards.fetch(
-            (seeded, wrt), lambda: Function(self.split.backward(members(seeded), members(wrt)))
+            (seeded, wrt),
+            lambda: Function(
+                self.split.backward(members(seeded), members(wrt)), self.forward.source
+            ),
         )
 
 

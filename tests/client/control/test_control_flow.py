@@ -40,11 +40,11 @@ def test_python_scalars_take_the_bodys_dtype(run):
     def f(x):
         def body(state):
             i, total, half = state
-            return i + 1, total + x * i, half + 0.5
+            return i + 1, total + x.sum() * i, half + 0.5
 
         return tw.while_loop(lambda s: s[0] < 4, body, (0, 0, 0))
 
-    assert_same(run(f, np.ones(2, np.float32)), (4, np.full(2, 6, np.float32), 2.0))
+    assert_same(run(f, np.ones(2, np.float32)), (4, np.float32(12), 2.0))
 
 
 def test_an_empty_loop(run):
@@ -205,6 +205,7 @@ MISUSES = [
     (lambda x: tw.cond(x[0], lambda: x, lambda: x > 0), "float64.*bool"),
     (lambda x: tw.cond(x[0], lambda: x, lambda: (x, x)), "same tree"),
     (lambda x: tw.scan(lambda c, v: c, 0, x), "pair"),
+    (lambda x: tw.scan(lambda c, v: (c + x, v), 0.0, x), r"float64\[\].*\[2\]"),
     (lambda x: tw.cond(x[0], FEED.dequeue, lambda: 0), "dequeue before"),
     (lambda x: tw.scan(lambda i, _: (i + 1, x[i : i + 1]), 0, x), "tw.dynamic_slice"),
 ]
@@ -269,3 +270,45 @@ except KeyboardInterrupt:
         )
         client.send_signal(signal.SIGINT)
         assert client.communicate(timeout=20)[0] == b"8\n"
+
+
+def test_python_state_cannot_be_changed_in_a_branch_or_a_body(session):
+    total, host, x = tw.asarray(0.0), np.zeros(2), tw.asarray([1.0, 2.0])
+
+    def accumulate(carry, row):
+        nonlocal total
+        total += row
+        return carry, total
+
+    with pytest.raises(tw.TraceError, match="changes `total`"):
+        tw.scan(accumulate, 0, x)
+    with pytest.raises(tw.TraceError, match="changes `host`"):
+        tw.cond(x[0] > 5, lambda: host.fill(1), lambda: None)
+
+
+def test_a_zero_that_a_loop_makes_up_does_not_meet_nan(run):
+    def unused_carry(w):
+        return tw.scan(lambda h, _: (np.log(h) @ w - 9, h.sum()), np.full(2, 2.0), None, 2)[1].sum()
+
+    def no_trip(w, s):
+        return tw.while_loop(lambda c: c < 0, lambda c: c + (np.log(s) @ w).sum(), 0.0)
+
+    unit = tw.custom_gradient(lambda x: (x, lambda g: g / abs(g)))
+    assert_same(run(tw.grad(unused_carry), np.eye(2)), np.full((2, 2), np.log(2)))
+    assert_same(run(tw.grad(no_trip), np.eye(2), np.zeros(2)), np.zeros((2, 2)))
+    assert (
+        run(tw.grad(lambda x: tw.scan(lambda c, _: (unit(x=c), c * 5), x, None, 2)[1].sum()), 1.0)
+        == 6
+    )
+
+
+def test_a_second_derivative_where_pruning_leaves_an_invariant(run):
+    def f(w):
+        def step(c, _):
+            return np.sin(tw.cond(w > 0, lambda: (c * 2, w * 2), lambda: (c, w))[1]) * c, None
+
+        return tw.scan(step, 1.0, None, length=3)[0]
+
+    assert_same(
+        run(tw.grad(tw.grad(f)), 1.0), 24 * np.sin(2) * np.cos(2) ** 2 - 12 * np.sin(2) ** 3
+    )

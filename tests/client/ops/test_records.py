@@ -15,6 +15,10 @@ def copies(arrays):
     return [x.copy() for x in arrays]
 
 
+def named_specs(args):
+    return [tw.TensorSpec([n if n == 1 else f"n{n}" for n in x.shape], x.dtype) for x in args]
+
+
 def has_gradient(record):
     args = record.arguments()
     results = tw.tree.leaves(record.function(*args))
@@ -38,7 +42,7 @@ def test_a_traced_function_gives_numpys_result_and_changes(device, record):
     assert_same(ours, theirs, record.ulps)
 
 
-@over(RECORDS)
+@over([x for x in RECORDS if not x.plain])
 def test_untraced_calls_give_numpys_result_and_changes(session, record):
     for real, complex_ in [("f8", "c16"), ("f4", "c8"), ("f2", "c8")][: 2 + record.halves]:
         dtypes = {"f": real, "c": complex_}
@@ -51,14 +55,14 @@ def test_untraced_calls_give_numpys_result_and_changes(session, record):
 @over([x for x in RECORDS if x.named])
 def test_named_dims_give_numpys_result(session, record):
     args = record.arguments(2)
-    specs = [tw.TensorSpec([n if n == 1 else f"n{n}" for n in x.shape], x.dtype) for x in args]
-    traced = tw.function(record.function, input_signature=specs)
+    traced = tw.function(record.function, input_signature=named_specs(args))
     assert_same(traced(*copies(args)), record.function(*copies(args)), record.ulps)
 
 
 @over([x for x in RECORDS if has_gradient(x)])
 def test_two_derivatives_match_finite_differences(session, record):
-    check_gradients(record.function, record.arguments(), transform=lambda f: f)
+    if not record.plain:
+        check_gradients(record.function, record.arguments(), transform=lambda f: f)
     if record.traced:
         check_gradients(record.function, record.arguments())
 
@@ -77,7 +81,9 @@ def test_every_numpy_function_in_the_table_has_a_record(session, monkeypatch):
     for key in unused:
         monkeypatch.setitem(TABLE, key, noting(key, TABLE[key]))
     for record in RECORDS:
-        record.function(*map(tw.asarray, record.arguments()))
+        args = record.arguments()
         if record.traced:
-            tw.function(record.function).trace(*record.arguments())
+            tw.function(record.function).trace(*(named_specs(args) if record.named else args))
+        else:
+            record.function(*map(tw.asarray, args))
     assert not unused

@@ -1,4 +1,5 @@
 import gc
+import math
 
 import numpy as np
 import pytest
@@ -228,3 +229,17 @@ def test_an_implicit_download_cannot_cut_a_gradient(session):
     for f in (lambda w: x.dot(w), lambda w: np.mean([w[0], w[1]])):
         with pytest.raises(tw.TraceError, match="cut its gradient"):
             tw.grad(f)(x)
+
+
+def test_a_number_is_made_of_a_tracked_tensor_only_on_purpose(session):
+    def stored(x):
+        out = np.zeros(2)
+        out[0] = x
+        return out.sum() + x
+
+    for f in (stored, lambda x: x + math.sqrt(x), lambda x: x + np.float64(x)):
+        with pytest.raises((tw.TraceError, ValueError)) as caught:
+            tw.grad(f)(4.0)
+        assert "gradient" in str(caught.value.__cause__ or caught.value)
+    assert tw.grad(lambda x: x * float(x) * len("%.1f" % x))(4.0).item() == 12  # noqa: UP031
+    assert tw.grad(tw.function(stored))(4.0).item() == 2

@@ -280,7 +280,7 @@ def test_counting_traces_causes_none():
     assert count == counts["n"] == 2
 
 
-@pytest.mark.parametrize("rng", [np.random.default_rng(0), np.random, random.Random(0)])
+@pytest.mark.parametrize("rng", [np.random.default_rng(0), np.random, random, random.Random(0)])
 def test_drawing_random_numbers_in_a_trace_is_refused(rng):
     with pytest.raises(tw.TraceError, match=r"tw\.random"):
         tw.function(lambda x: x * rng.random())(X)

@@ -52,6 +52,7 @@ class Record(NamedTuple):
     smooth: bool  # whether finite differences can check it
     traced: bool  # False if a shape depends on values, so that a trace must refuse it
     halves: bool  # whether to try float16 too
+    plain: bool  # whether it makes ndarrays, which can hold tensors only in a trace
     ulps: int  # how far rounding may take it from NumPy, at the scale of the largest value
 
     def arguments(self, seed=0):
@@ -62,7 +63,7 @@ class Record(NamedTuple):
 RECORDS = []
 
 
-def record(source, *given, named=True, smooth=True, traced=True, halves=True, ulps=16):
+def record(source, *given, named=True, smooth=True, traced=True, halves=True, plain=False, ulps=16):
     """`source` is an expression, or statements and then one, of `x`, `y` and `z`."""
     *statements, result = source.split("; ")
     body = "; ".join([*statements, f"return {result}"])
@@ -78,6 +79,7 @@ def record(source, *given, named=True, smooth=True, traced=True, halves=True, ul
             smooth,
             traced,
             halves,
+            plain,
             ulps,
         )
     )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+from collections import deque
 from collections.abc import Callable
 from typing import Annotated, Any
 
@@ -16,6 +17,7 @@ from tapewire.ir.dtypes import is_inexact
 from tapewire_service.api import bodies, models, routing
 from tapewire_service.api.operands import Operands, require_session
 from tapewire_service.api.routing import Server, Timeout
+from tapewire_service.kernels.table import console
 from tapewire_service.runtime import calls
 from tapewire_service.runtime.functions import Function
 from tapewire_service.runtime.state import Runtime
@@ -132,11 +134,15 @@ async def call_function(
             for i, x in enumerate(graph.inputs)
         ]
 
+        printed: deque[str] = deque(maxlen=10_000)
+
         def work() -> object:
+            vars(console)["write"] = printed.append
             given = [make() if make else None for make in inputs]
             return calls.run(
                 calls.Call(function, given, device, tapes, takes, puts, timeout), session
             )
 
         results = [operands.result(x, body.keep) for x in await session.lane.run(work)]
-        return await bodies.reply({"outputs": dict(zip(graph.outputs, results, strict=True))})
+        reply: dict[str, Any] = {"outputs": dict(zip(graph.outputs, results, strict=True))}
+        return await bodies.reply(reply | {"printed": "".join(printed)} if printed else reply)

@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 from tapewire.errors import InvalidValue
 from tapewire.wire import commands as c
-from tapewire.wire.replies import Done
+from tapewire.wire.replies import Done, Printed
 from tapewire_service.api.stream.feeds import FeedCommands
 from tapewire_service.api.stream.outbox import Outbox
 from tapewire_service.api.stream.tensors import look_up, resolve
+from tapewire_service.kernels.table import console
 from tapewire_service.runtime import backward, calls
 from tapewire_service.runtime.feeding import seconds
 from tapewire_service.runtime.functions import Function
 from tapewire_service.runtime.lane import Job
-from tapewire_service.runtime.promise import Promise, detached
+from tapewire_service.runtime.promise import Promise, detached, running
 from tapewire_service.runtime.session import Session, check_handle, expect, value_of
 from tapewire_service.runtime.state import Runtime
 from tapewire_service.runtime.tapes import Tape, Value
@@ -111,12 +113,19 @@ class LaneCommands:
                 if x is not None and type(x) is not Variable:
                     expect(x, Value)
             call = calls.Call(function, inputs, device, tapes(), takes, puts, timeout)
+            vars(console)["write"] = self._print
             outputs = calls.run(call, session)
             if command.reply:
                 self._outbox.put(Done(number, [x.buffer.type.shape for x in outputs]))
             return [*outputs, None]
 
         return work
+
+    def _print(self, text: str) -> None:
+        while self._outbox.is_backed_up():  # a loop can print faster than a client reads
+            time.sleep(0.005)
+            running.check()
+        self._outbox.put(Printed(text))
 
     def _open_tape(self, number: int, command: c.OpenTape) -> Work:
         return lambda: [self._session.open_tape(command.persistent)]

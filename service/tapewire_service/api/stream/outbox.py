@@ -31,6 +31,9 @@ class Outbox:
             self._signalled = True
             self._signal.set()
 
+    def is_backed_up(self) -> bool:
+        return len(self._replies) > 1000
+
     def fail(self, number: int, error: Error) -> None:
         if error._command is None:
             error._command = number

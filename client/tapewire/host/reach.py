@@ -7,11 +7,9 @@ any of that code mentions its name, so a log kept on the same object causes no r
 from __future__ import annotations
 
 import functools
-import os
 import pickle
 import random
 import sys
-import sysconfig
 from collections import ChainMap, UserDict, UserList, deque
 from collections.abc import Callable, Iterable, Iterator
 from types import (
@@ -26,12 +24,13 @@ from typing import Any
 
 import numpy as np
 
+from tapewire import tree
 from tapewire.core.keys import static_key
-from tapewire.tracing.bytecode import mentions
-from tapewire.tracing.guards import MISSING, ArrayGuard, Guard, Labels, Reader, is_opaque
+from tapewire.host.bytecode import mentions
+from tapewire.host.guards import MISSING, ArrayGuard, Guard, Labels, Reader, is_opaque
+from tapewire.host.packages import is_users, package_of
 
 MAX_CHECKS = 10_000
-_INSTALLED = tuple({sysconfig.get_path(x) + os.sep for x in ("stdlib", "purelib", "platlib")})
 _REFLECTIVE = {"getattr", "hasattr", "vars", "__dict__", "attrgetter"}
 _NEVER_TRACED = {"__init__", "__new__", "__post_init__", "__repr__", "__str__", "__del__"}
 
@@ -79,19 +78,16 @@ def _namespace(holder: Any) -> Any:
         return {}
 
 
-def _package(module: str | None) -> str:
-    return str(module).partition(".")[0]
-
-
 class Reach:
     def __init__(self, f: Callable[..., Any], arguments: Iterable[tuple[Any, str]]) -> None:
         self.checks: dict[Any, Guard | ArrayGuard] = {}
         self.arrays: list[tuple[np.ndarray[Any, Any], str]] = []
         self.unchecked: str | None = None
         """Where the search gave up, if it did."""
-        self._home = _package(getattr(f, "__module__", None))
+        self.home = package_of(getattr(f, "__module__", None))
         self.generators: list[tuple[str, Callable[[], bool]]] = []
         """Sources of random numbers, each with a test of whether it has drawn since."""
+        self.globals: list[tuple[dict[str, Any], str]] = []
         self.consulted: set[str] = set()
         self.seen: dict[int, Any] = {}
         self._names: set[str] = set()
@@ -102,23 +98,10 @@ class Reach:
             while self._queue:
                 self._visit(*self._queue.popleft())
             self._follow_attributes()
-        if "random" in self._names:
-            self._note_generator(np.random.get_state, "np.random")
-            self._note_generator(random.getstate, "random")
 
     def _note_generator(self, state: Callable[[], Any], label: str) -> None:
         before = pickle.dumps(state())
         self.generators.append((label, lambda: pickle.dumps(state()) != before))
-
-    def _is_users(self, module: str | None) -> bool:
-        """Whether its state may be the user's. A library's is taken to be constant."""
-        package = _package(module)
-        if package in ("tapewire", "numpy"):
-            return False
-        file = getattr(sys.modules.get(package), "__dict__", {}).get("__file__")
-        if file is None:
-            return package not in sys.stdlib_module_names
-        return package in (self._home, "__main__") or not file.startswith(_INSTALLED)
 
     def _guard(self, read: Reader, holder: Any, slot: Any, label: str) -> None:
         if len(self.checks) >= MAX_CHECKS:
@@ -131,6 +114,8 @@ class Reach:
             self._queue.append((value, label))
 
     def _visit(self, value: Any, label: str) -> None:
+        if type(value) in tree.STAND_INS:
+            value = value._array
         if is_opaque(value) or value is MISSING or id(value) in self.seen:
             return
         self.seen[id(value)] = value
@@ -162,7 +147,7 @@ class Reach:
         code = f.__code__
         for name, cell in zip(code.co_freevars, f.__closure__ or (), strict=True):
             self._guard(_cell, cell, None, name)
-        if self._is_users(f.__globals__.get("__name__")):
+        if is_users(f.__globals__.get("__name__"), self.home):
             found = mentions(code)
             self._names |= found.names
             self._strings |= found.strings
@@ -170,6 +155,7 @@ class Reach:
             self._queue += [(sys.modules.get(name), name) for name in found.imports]
             for name in dict.fromkeys(found.globals):
                 if name in f.__globals__:
+                    self.globals.append((f.__globals__, name))
                     self._guard(_entry, f.__globals__, name, name)
             defaults = [*(f.__defaults__ or ()), *(f.__kwdefaults__ or {}).values()]
             self._queue += [(x, f"a default of {f.__name__}") for x in defaults]
@@ -188,7 +174,7 @@ class Reach:
 
     def _visit_object(self, value: Any, label: str) -> None:
         if isinstance(value, ModuleType):
-            if self._is_users(value.__name__):
+            if is_users(value.__name__, self.home):
                 self._objects.append((value, label, {*vars(value)}))
             return
         is_class = isinstance(value, type)
@@ -197,7 +183,7 @@ class Reach:
         elif not is_class and (inner := _namespace(value).get("__wrapped__")) is not None:
             self._queue += [(inner, label), (_namespace(value).get("_receiver"), "self")]
         kinds = (value if is_class else type(value)).__mro__
-        if _package(kinds[0].__module__) in ("tapewire", "numpy", "logging"):
+        if package_of(kinds[0].__module__) in ("tapewire", "numpy", "logging"):
             return
         names = set() if is_class else {*_namespace(value)}
         if isinstance(value, UserDict | UserList | ChainMap):
@@ -211,7 +197,7 @@ class Reach:
 
     def _members_of(self, kinds: Iterable[type]) -> Iterator[tuple[str, Any]]:
         for kind in kinds:
-            if self._is_users(kind.__module__):
+            if is_users(kind.__module__, self.home):
                 yield from vars(kind).items()
 
     def _follow_attributes(self) -> None:

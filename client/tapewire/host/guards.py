@@ -10,6 +10,7 @@ import numpy as np
 
 from tapewire import tree
 from tapewire.core.keys import static_key
+from tapewire.core.scalars import Scalar
 from tapewire.core.tensor import Tensor
 
 MISSING: Any = object()
@@ -36,6 +37,8 @@ def _value_key(value: Any) -> Hashable | None:
     kind: Any = type(value)
     if kind is Labels:
         return value  # type: ignore[no-any-return]
+    if issubclass(kind, Scalar):  # hashing one would ask for its value
+        return None
     is_value = kind.__hash__ not in (None, object.__hash__) and tree.children(value) is None
     return static_key(value) if is_value else None
 
@@ -53,6 +56,7 @@ class Guard:
         "label",
         "place",
         "was_empty",
+        "was_tensor",
     )
 
     def __init__(
@@ -63,7 +67,10 @@ class Guard:
         self._key = _value_key(value)
         self._value = weakly(value) if self._key is None else lambda: value
         self.place = (read, id(holder), slot)
-        self.was_empty = value is None or value is MISSING
+        self.was_empty, self.was_tensor = (
+            value is None or value is MISSING,
+            isinstance(value, Tensor),
+        )
 
     def holds(self) -> bool:
         if (holder := self._holder()) is None:
@@ -139,4 +146,6 @@ def first_broken(checks: Sequence[Check]) -> Check | None:
 
 def is_opaque(value: Any) -> bool:
     """Whether nothing inside it can change what a trace records."""
-    return value is None or isinstance(value, Tensor | str | bytes | int | float | np.generic)
+    return value is None or isinstance(
+        value, Tensor | Scalar | str | bytes | int | float | np.generic
+    )

@@ -1,0 +1,26 @@
+"""Telling `float(t)` from a conversion that the user did not write, as in `array[i] = t`."""
+
+from __future__ import annotations
+
+import dis
+import functools
+from types import CodeType, FrameType
+
+
+def asks_for_number(frame: FrameType) -> bool:
+    """Whether the frame is at a call of `float` or `complex`, or formats text with `%`."""
+    return _asks(frame.f_code, frame.f_lasti)
+
+
+@functools.lru_cache(1024)
+def _asks(code: CodeType, offset: int) -> bool:
+    steps = [x for x in dis.get_instructions(code) if x.offset <= offset]
+    if steps[-1].opname == "BINARY_OP":
+        return steps[-1].argrepr == "%"
+
+    def start(step: dis.Instruction) -> object:
+        return step.positions and (step.positions.lineno, step.positions.col_offset)
+
+    return "CALL" in steps[-1].opname and any(
+        x.argval in ("float", "complex") and start(x) == start(steps[-1]) for x in steps[:-1]
+    )

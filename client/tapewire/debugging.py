@@ -1,0 +1,66 @@
+"""Seeing inside a traced function."""
+
+from __future__ import annotations
+
+import builtins
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from tapewire import tree
+from tapewire.core import reading, views
+from tapewire.core.context import context
+from tapewire.core.scalars import Scalar
+from tapewire.core.tensor import Tensor
+from tapewire.ops.basics import tensor
+
+_GAP = "\0tensor\0"
+
+
+class _Gap:
+    def __repr__(self) -> str:
+        return _GAP
+
+
+@contextmanager
+def check_numerics() -> Iterator[None]:
+    """In this block, the first NaN fails its call with `NumericsError`, which names the line.
+
+    So does one in the gradient of what is computed here. Calls are slower, as nothing is fused.
+    """
+    previous, context.checks_numerics = context.checks_numerics, True
+    try:
+        yield
+    finally:
+        context.checks_numerics = previous
+
+
+def print(*values: Any, sep: str = " ", end: str = "\n") -> None:
+    """As Python's `print`, but in a trace it prints each time that the server gets here.
+
+    Values may be trees. The text reaches this process's standard output, in order, by `sync()`.
+    """
+    trace = context.trace
+    if trace is None:
+        builtins.print(*(tree.map(_shown, x) for x in reading.numpy(values)), sep=sep, end=end)
+        return
+    shown: list[Tensor] = []
+
+    def gap(leaf: Any) -> Any:
+        if not isinstance(leaf, Tensor | Scalar):
+            return _shown(leaf)
+        shown.append(tensor(leaf))
+        return _Gap()
+
+    texts = (sep.join(str(tree.map(gap, x)) for x in values) + end).split(_GAP)
+    token = trace.token()
+    views.write(token, trace.add("print", [token, *shown], {"texts": tuple(texts)})[0])
+
+
+class _Shown(str):
+    __repr__ = str.__str__
+
+
+def _shown(leaf: Any) -> Any:
+    """Inside a container too, an array is shown as `str` shows it."""
+    return _Shown(leaf) if hasattr(leaf, "__array__") else leaf

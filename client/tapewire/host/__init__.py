@@ -1,0 +1,1 @@
+"""Python's own state during a trace: what a function reads, changes and creates."""

@@ -1,0 +1,113 @@
+import numpy as np
+import pytest
+from scipy import stats
+
+import tapewire as tw
+from tapewire_service.kernels.threefry import threefry
+from tests.support.oracles import assert_same
+
+N, ALPHA = 100_000, 1e-4
+
+
+@pytest.fixture
+def rng(session):
+    return tw.random.Generator(0)
+
+
+def test_the_bits_are_threefrys_published_ones():
+    keys = np.array([0, 2**64 - 1, 0x03707344_13198A2E], np.uint64)
+    counters = np.array([0, 2**64 - 1, 0x85A308D3_243F6A88], np.uint64)
+    expected = [0x99BA4EFE_6B200159, 0xBB002BE7_1CB996FC, 0x483DF7A0_C4923A9C]
+    assert threefry(np, keys, counters).tolist() == expected
+
+
+@pytest.mark.parametrize(
+    ("draw", "dtype", "distribution"),
+    [
+        (lambda g: g.random(N), "float64", stats.uniform()),
+        (lambda g: g.random((N // 10, 10), np.float32), "float32", stats.uniform()),
+        (lambda g: g.uniform(-2, 3, N), "float64", stats.uniform(-2, 5)),
+        (lambda g: g.standard_normal(N, np.float32), "float32", stats.norm()),
+        (lambda g: g.normal(np.full(N, 5), 2), "float64", stats.norm(5, 2)),
+        (
+            lambda g: g.integers(3 * 2**62, size=N, dtype=np.uint64),
+            "uint64",
+            stats.uniform(0, 3.0 * 2**62),
+        ),
+        (lambda g: g.integers(-(2**63), 2**63, N), "int64", stats.uniform(-(2.0**63), 2.0**64)),
+    ],
+)
+def test_draws_follow_their_distribution_and_are_uncorrelated(rng, draw, dtype, distribution):
+    first, second = (draw(rng).numpy().ravel() for _ in range(2))
+    assert first.dtype == dtype
+    first, second = first.astype(float), second.astype(float)
+    assert stats.kstest(first, distribution.cdf).pvalue > ALPHA
+    for a, b in ((first, second), (first[1:], first[:-1])):
+        assert stats.pearsonr(a, b).pvalue > ALPHA
+
+
+def test_discrete_draws_have_their_probabilities(rng):
+    dice = rng.integers(1, 6, N, np.int8, endpoint=True).numpy()
+    assert (dice.dtype, dice.min(), dice.max()) == (np.int8, 1, 6)
+    assert stats.chisquare(np.bincount(dice)[1:]).pvalue > ALPHA
+    counts = np.bincount(rng.categorical(np.array([0, 1, -np.inf, 2]), size=N).numpy())
+    weights = np.exp([0, 1, 2])
+    assert counts[2] == 0
+    assert stats.chisquare(counts[[0, 1, 3]], N * weights / weights.sum()).pvalue > ALPHA
+    orders = tw.scan(lambda c, _: (c, rng.permutation(3)), None, None, 3000)[1].numpy()
+    kinds, counts = np.unique(orders, axis=0, return_counts=True)
+    assert (len(kinds), (np.sort(kinds) == [0, 1, 2]).all()) == (6, True)
+    assert stats.chisquare(counts).pvalue > ALPHA
+
+
+def test_a_seed_gives_the_same_numbers_on_every_device_traced_or_not(device, server):
+    def draws(g):
+        return (
+            g.random(2000),
+            g.integers(9, size=3),
+            g.permutation(np.eye(3), axis=1),
+            g.normal(size=4),
+        )
+
+    traced, g = tw.function(draws), tw.random.Generator(7)
+    found = tw.numpy([traced(g), traced(g)])
+    with tw.connect(server.url):
+        g = tw.random.Generator(7)
+        assert_same(found, tw.numpy([draws(g), draws(g)]))
+        assert not (tw.random.Generator(8).random(2000).numpy() == found[0][0]).any()
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, tw.function, tw.checkpoint])
+def test_a_backward_pass_sees_the_same_mask(rng, wrap):
+    dropout = wrap(lambda x: np.where(rng.random(x.shape) < 0.5, x, 0))
+    masks = []
+    for _ in range(2):
+        y, pullback = tw.vjp(dropout, np.ones(64))
+        masks.append(y.numpy())
+        assert_same(pullback(np.ones(64)), (masks[-1],))
+    assert (masks[0] != masks[1]).any()
+
+
+def test_a_named_size(rng):
+    noise = tw.function(
+        lambda x: rng.normal(size=x.shape), input_signature=[tw.TensorSpec(("n",), "bool")]
+    )
+    assert [noise([True] * n).shape for n in (1, 5)] == [(1,), (5,)]
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda g: g.integers(3, 3),
+        lambda g: g.integers(tw.asarray(0)),
+        lambda g: g.integers(300, dtype=np.uint8),
+        lambda g: g.integers(0.5),
+        lambda g: g.normal(0, -1),
+        lambda g: g.normal(np.zeros(3), 1, 2),
+        lambda g: g.random(dtype=int),
+        lambda g: g.categorical(np.array([np.nan, 1])),
+    ],
+)
+def test_bad_parameters_are_refused(rng, draw):
+    with pytest.raises(tw.InvalidArgument):
+        draw(rng).numpy()
