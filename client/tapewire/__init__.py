@@ -3,6 +3,7 @@
 The names in `__all__` are the public API. The submodules, except `tree` and `random`, are private.
 """
 
+from tapewire import namespace as _namespace  # noqa: F401  (it enters the dispatch table)
 from tapewire import random, tree
 from tapewire.control import cond, scan, while_loop
 from tapewire.core.context import device

@@ -116,6 +116,10 @@ class OutOfRange(InvalidArgument, OverflowError):
     """A number that its dtype cannot hold."""
 
 
+class ZeroDivision(InvalidArgument, ZeroDivisionError):
+    """An `InvalidArgument` where NumPy raises `ZeroDivisionError`."""
+
+
 class Unsupported(TraceError, TypeError):
     """A part of NumPy that has no lowering."""
 

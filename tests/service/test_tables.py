@@ -1,6 +1,7 @@
 from tapewire.ir.control import NESTING
 from tapewire.ir.elementwise import ELEMENTWISE
 from tapewire.ir.ops import OPS
+from tapewire_service.autodiff.linalg import LINALG_RULES
 from tapewire_service.autodiff.reverse import NESTED_RULES, RULES
 from tapewire_service.autodiff.structural import JOINT_RULES
 from tapewire_service.compiler.expressions import EXPRESSIONS
@@ -26,6 +27,7 @@ def test_every_op_from_floats_to_floats_has_a_gradient_rule():
     assert {
         *RULES,
         *JOINT_RULES,
+        *LINALG_RULES,
         *NESTED_RULES,
     } == OPS.keys() - discrete - WITHOUT_GRADIENT - EXPANDED
 

@@ -14,7 +14,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from tapewire.ir.elementwise import ELEMENTWISE
-from tests.support import cuda_on_host
+from tests.support import cuda_on_host, cupy_libraries
 
 # name -> the keyword arguments that it takes
 FUNCTIONS = {
@@ -23,14 +23,14 @@ FUNCTIONS = {
     "arange": ("dtype",),
     "empty": (),
     "asarray": ("order",),
-    **dict.fromkeys(("asnumpy", "isfinite", "logical_not", "zeros", "correlate"), ()),
+    **dict.fromkeys(("asnumpy", "isfinite", "logical_not", "zeros", "correlate", "reciprocal"), ()),
     **dict.fromkeys(
         (op for op, row in ELEMENTWISE.items() if "c" in row.kinds and op != "chain"), ()
     ),
     "searchsorted": ("side",),
 }
 METHODS = {
-    **dict.fromkeys(("reshape", "transpose", "copy", "view", "all"), ()),
+    **dict.fromkeys(("reshape", "transpose", "copy", "view", "all", "conj", "swapaxes"), ()),
     **dict.fromkeys(("sum", "prod", "cumsum", "max", "min", "any", "take"), ("axis",)),
     **dict.fromkeys(("argmax", "argmin"), ("axis",)),
     "astype": ("order", "copy"),
@@ -122,15 +122,16 @@ def _call(function, allowed, *args, **kwargs):
     if unknown := kwargs.keys() - set(allowed):
         raise TypeError(f"unexpected keyword arguments {unknown}")
     with np.errstate(all="ignore"):
-        return _wrap(function(*_unwrap(args), **kwargs))
+        result = function(*_unwrap(args), **kwargs)
+    return tuple(map(_wrap, result)) if isinstance(result, tuple) else _wrap(result)
 
 
 def _wrapped_round(shape, index):
     """Index arrays never fail: out of range, they wrap."""
     index = index if isinstance(index, tuple) else (index,)
     return tuple(
-        x % max(size, 1) if isinstance(x, np.ndarray) and x.dtype.kind in "iu" else x
-        for x, size in zip(index, [*shape, 1], strict=False)
+        x % max(shape[i], 1) if isinstance(x, np.ndarray) and x.dtype.kind in "iu" else x
+        for i, x in enumerate(index)
     )
 
 
@@ -272,4 +273,7 @@ def module(cache, cards=1, inspect_source=None):
     names["add"].at = _add_at
     windows = partial(_call, np.lib.stride_tricks.sliding_window_view, ())
     names["lib"] = SimpleNamespace(stride_tricks=SimpleNamespace(sliding_window_view=windows))
+    for library, table in cupy_libraries.LIBRARIES.items():
+        names[library] = SimpleNamespace(**{k: partial(_call, *row) for k, row in table.items()})
+    names["_cupyx"] = SimpleNamespace(errstate=cupy_libraries.errstate)
     return SimpleNamespace(__name__="cupy", cuda=cuda, RawKernel=RawKernel, **names)

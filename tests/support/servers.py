@@ -26,7 +26,7 @@ def in_thread(cupy=None, **settings):
         else contextlib.nullcontext() as loader
     ):
         if cupy:
-            loader.import_module.return_value = cupy
+            loader.import_module.side_effect = {"cupy": cupy, "cupyx": cupy._cupyx}.get
         server = Server(Settings(port=0, **settings), lambda _: ready.set())
     thread = threading.Thread(target=server.serve_forever, daemon=True)
     thread.start()

@@ -204,4 +204,4 @@ def _length(xs: Sequence[Tensor], given: Any) -> Dim:
     return lengths[0]
 
 
-TABLE["scan"] = scan  # for lowerings, which are a layer below
+TABLE["scan"], TABLE["while_loop"] = scan, while_loop  # for lowerings, which are a layer below

@@ -37,12 +37,16 @@ def current() -> Trace:
     return context.trace
 
 
+def name_of(key: Any) -> str:
+    return ".".join(getattr(x, "__name__", str(x)) for x in (key if type(key) is tuple else [key]))
+
+
 def lowers(*keys: Any, **options: Any) -> Callable[[F], F]:
     """Enter a function in the dispatch table, with `Lowering`'s options."""
 
     def register(function: F) -> F:
         for key in keys:
-            TABLE[key] = Lowering(function, getattr(key, "__name__", str(key)), **options)
+            TABLE[key] = Lowering(function, name_of(key), **options)
         return function
 
     return register
@@ -94,7 +98,7 @@ class Lowering:
                 raise
             raise self._bad_call(args, kwargs) or error from None
         if out is not None:
-            return TABLE["store"](out, returned, mask)
+            return TABLE["store"](out, returned, mask, kwargs.get("casting", "same_kind"))
         if mask is not True:  # the rest of NumPy's result is whatever was in memory
             returned = tree.map(lambda x: np.where(mask, x, np.zeros((), x.dtype)), returned)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from tapewire.core import table
 from tapewire.core.context import context
 from tapewire.core.table import TABLE
-from tapewire.errors import UnsupportedAttribute
+from tapewire.errors import InvalidType, UnsupportedAttribute
 
 
 def _method(key: Any) -> Callable[..., Any]:
@@ -34,11 +34,31 @@ def _one_or_many(args: tuple[Any, ...]) -> Any:
     return args[0] if len(args) == 1 else args
 
 
+class Flat:
+    """As `ndarray.flat`: the elements in row-major order, to read or to write."""
+
+    def __init__(self, array: Any) -> None:
+        self._array = array
+
+    def __len__(self) -> int:
+        return int(self._array.size)
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[i] for i in range(len(self)))
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._array.flatten()[index].copy()
+
+    def __setitem__(self, index: Any, values: Any) -> None:
+        TABLE["set_flat"](self._array, index, values)
+
+
 class ArrayMethods(NDArrayOperatorsMixin):
     __slots__ = ()
     __array_ufunc__ = table.array_ufunc
     __array_function__ = table.array_function
 
+    __array_namespace__ = _method("__array_namespace__")
     __getitem__, __setitem__ = _method("getitem"), _method("setitem")
     __iadd__, __isub__, __imul__ = map(_in_place, (np.add, np.subtract, np.multiply))
     __itruediv__, __ifloordiv__, __imod__ = map(_in_place, (np.divide, np.floor_divide, np.mod))
@@ -49,8 +69,14 @@ class ArrayMethods(NDArrayOperatorsMixin):
     max, min, argmax, argmin = map(_method, (np.max, np.min, np.argmax, np.argmin))
     all, any, cumsum, clip, round = map(_method, (np.all, np.any, np.cumsum, np.clip, np.round))
     squeeze, swapaxes, ravel, take = map(_method, (np.squeeze, np.swapaxes, np.ravel, np.take))
-    dot, copy, flatten, fill = map(_method, (np.dot, "copy", "flatten", "fill"))
-    real, imag = property(_method(np.real)), property(_method(np.imag))
+    dot, flatten, fill, put = map(_method, (np.dot, "flatten", "fill", np.put))
+    cumprod, repeat, trace, diagonal = map(_method, (np.cumprod, np.repeat, np.trace, np.diagonal))
+    argsort, argpartition, nonzero = map(_method, (np.argsort, np.argpartition, np.nonzero))
+    sort, partition = map(_method, ("sort_in_place", "partition_in_place"))
+    searchsorted, choose = map(_method, (np.searchsorted, np.choose))
+    real = property(_method(np.real), _method("set_real"))
+    imag = property(_method(np.imag), _method("set_imag"))
+    flat = property(Flat, lambda self, values: Flat(self).__setitem__(slice(None), values))
     conj = conjugate = _method(np.conjugate)
     T, mT = property(_method(np.transpose)), property(_method(np.matrix_transpose))
 
@@ -64,13 +90,38 @@ class ArrayMethods(NDArrayOperatorsMixin):
         squares = self.dtype.kind == "b" and isinstance(other, int) and other == 2
         return np.square(self) if squares else np.power(self, other)
 
-    def astype(self, dtype: Any, *, copy: bool = True) -> Any:
-        """As `ndarray.astype`."""
-        return TABLE[np.astype](self, dtype, copy=copy)
+    def __imatmul__(self: Any, other: Any) -> Any:
+        return np.matmul(self, other, out=(self,))
 
-    def reshape(self, *shape: Any, order: str = "C") -> Any:
+    def astype(
+        self: Any,
+        dtype: Any,
+        order: str = "K",
+        casting: Any = "unsafe",
+        subok: bool = True,
+        copy: bool = True,
+    ) -> Any:
+        """As `ndarray.astype`."""
+        if casting != "unsafe" and not np.can_cast(self.dtype, dtype, casting):
+            raise InvalidType(f"cannot cast {self.dtype} to {dtype} under the rule {casting!r}")
+        result = TABLE[np.astype](self, dtype, copy=copy)
+        return result if order == "K" else result.copy(order)
+
+    def copy(self, order: str = "C") -> Any:
+        """As `ndarray.copy`."""
+        return TABLE[np.copy](self, order)
+
+    def view(self, dtype: Any = None) -> Any:
+        """As `ndarray.view`, for a dtype of the same width."""
+        return TABLE["view"](self, dtype)
+
+    def compress(self, condition: Any, axis: Any = None, out: Any = None) -> Any:
+        """As `ndarray.compress`."""
+        return TABLE[np.compress](condition, self, axis, out)
+
+    def reshape(self, *shape: Any, order: str = "C", copy: bool | None = None) -> Any:
         """As `ndarray.reshape`."""
-        return TABLE[np.reshape](self, _one_or_many(shape), order)
+        return TABLE[np.reshape](self, _one_or_many(shape), order, copy=copy)
 
     def transpose(self, *axes: Any) -> Any:
         """As `ndarray.transpose`."""

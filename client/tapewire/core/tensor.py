@@ -116,6 +116,18 @@ class Tensor(ArrayMethods):
         result: Tensor = TABLE["to"](self, device)
         return result
 
+    def to_device(self, device: str | None, /, *, stream: None = None) -> Tensor:
+        """As `to`, for the array API standard. It makes no copy on the same device."""
+        return self if device is None or device == self.device else self.to(device)
+
+    def __dlpack__(self, *, copy: bool | None = None, **options: Any) -> Any:
+        if copy is False:
+            raise BufferError("a tensor is on a server, so an export of it is always a copy")
+        return self.__array__().__dlpack__(**options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return 1, 0  # an export is in the host's memory
+
     def numpy(self) -> HostArray:
         """Wait for the values, and return a writable copy."""
         return self._read(self._settled())

@@ -28,7 +28,7 @@ _BYTE = np.zeros(1, np.uint8)
 
 
 class Step(NamedTuple):
-    op: str  # "slice", "dynamic_slice", "transpose", "reshape", "broadcast" or "windows"
+    op: str  # one of the IR's views, "dynamic_slice" or "diagonal"
     attrs: tuple[tuple[str, Shape], ...]
     source: Shape
     operands: tuple[Any, ...] = ()  # a dynamic slice's starts; in a program, as outputs' positions
@@ -110,6 +110,8 @@ def _moved(model: HostArray, step: Step) -> HostArray | None:
     try:
         if step.op == "transpose":
             return model.transpose(attrs["axes"])
+        if step.op == "diagonal":
+            return model.diagonal(attrs["offset"][0], -2, -1)
         if step.op == "windows":
             return sliding_window_view(
                 model, min(attrs["size"][0], model.shape[attrs["axis"][0]]), attrs["axis"][0]
@@ -188,6 +190,8 @@ def write(tensor: Tensor, new: Tensor) -> None:
     elif view is not None and view.steps is not None:
         if any(step.op in ("broadcast", "windows") for step in view.steps):
             raise InvalidValue("assignment destination is read-only: its elements overlap")
+        if any(("writeable", (0,)) in step.attrs for step in view.steps):
+            raise InvalidValue("assignment destination is read-only; use np.fill_diagonal")
         TABLE["write_through"](view.base, new, Path(view.steps))
         view.seen = view.base._value
     tensor._value = value

@@ -47,3 +47,10 @@ def mentions(code: CodeType) -> Mentions:
             *(x.consulted for x in inner)
         ),
     )
+
+
+@functools.lru_cache(4096)
+def attribute_loads(code: CodeType) -> dict[int, str]:
+    """By the offset of each instruction that gets an attribute, that attribute's name."""
+    steps = dis.get_instructions(code)
+    return {x.offset: x.argval for x in steps if x.opname in (*_LOADS[3:], "IMPORT_FROM")}

@@ -32,6 +32,7 @@ from tapewire.core.table import TABLE, array_function
 from tapewire.core.tensor import Tensor
 from tapewire.core.trace import Trace, identity
 from tapewire.errors import TraceError
+from tapewire.host.bytecode import attribute_loads
 from tapewire.host.packages import is_users
 from tapewire.ir import dtypes
 from tapewire.ops.creation import asarray
@@ -244,8 +245,8 @@ def _numpy(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return _apply(dispatch, args, kwargs, written)
 
 
-_SAME_NAME = """sqrt cbrt exp exp2 expm1 log2 log10 log1p fabs fmod pow sin cos tan asin acos atan atan2
-sinh cosh tanh asinh acosh atanh copysign degrees radians isnan isinf isfinite"""
+_SAME_NAME = """sqrt cbrt exp exp2 expm1 log2 log10 log1p fabs fmod pow sin cos tan asin acos atan
+atan2 sinh cosh tanh asinh acosh atanh copysign degrees radians isnan isinf isfinite"""
 _MATH: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in _SAME_NAME.split()},
     "floor": lambda x: np.floor(x).astype(int),
@@ -266,6 +267,21 @@ def _math(function: Callable[..., Any], /, *args: Any) -> Any:
     if all(type(x) in (int, float) or (type(x) is Number and x._is_live()) for x in args):
         return context.trace.host.compute(context.trace, function, args)
     return Weak(_MATH[function.__name__](*[asarray(x, float).reshape(()) for x in args]))
+
+
+class _Joiner:
+    """For `np.r_`, `np.c_`, `np.mgrid` and `np.ogrid`, which take their operands as an index."""
+
+    def __init__(self, name: str) -> None:
+        self._name, self.__wrapped__ = name, vars(np)[name]
+
+    def __getitem__(self, index: Any) -> Any:
+        def join(*parts: Any) -> Any:
+            if self._name in TABLE and _holds_traced(parts):
+                return TABLE[self._name](*parts)
+            return self.__wrapped__[parts if type(index) is tuple else parts[0]]
+
+        return _apply(join, index if type(index) is tuple else (index,), {}, None)
 
 
 def _drawing(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -294,6 +310,7 @@ def _wrappers() -> dict[ModuleType, dict[str, Any]]:
         return [k for k, x in found if callable(x) and not isinstance(x, np.ufunc | type)]
 
     found = {x: wrapping(x, _numpy, routines(x)) for x in (np, np.linalg, np.fft)}
+    found[np] |= {name: _Joiner(name) for name in ("r_", "c_", "mgrid", "ogrid")}
     for module in (np.random, random):
         bound = [
             k
@@ -309,11 +326,11 @@ def _attribute(name: str, wrapper: Any) -> property:
         value, trace = vars(module)[name], context.trace
         if trace is None or value is not wrapper.__wrapped__:
             return value
-        return (
-            wrapper
-            if is_users(sys._getframe(1).f_globals.get("__name__"), trace.shared.home)
-            else value
-        )
+        # Compiled code has no frame, and would crash on what is not really an ndarray.
+        frame = sys._getframe(1)
+        is_asked = attribute_loads(frame.f_code).get(frame.f_lasti) == name
+        is_users_call = is_asked and is_users(frame.f_globals.get("__name__"), trace.shared.home)
+        return wrapper if is_users_call else value
 
     return property(get, lambda module, value: vars(module).update({name: value}))
 
@@ -352,8 +369,9 @@ def intercepting(read: Iterable[tuple[dict[str, Any], str]] = ()) -> Iterator[No
                     module.__class__ = ModuleType
             while _imported and not _active:
                 namespace, name, wrapper = _imported.pop()
+                original = wrapper.__wrapped__
                 if namespace.get(name) is wrapper:
-                    namespace[name] = wrapper.__wrapped__
+                    namespace[name] = original
 
 
 def unknown_locals(trace: Trace) -> int:

@@ -20,7 +20,7 @@ from tapewire.errors import (
     by_name,
     quote,
 )
-from tapewire.ir import control, dims, dtypes
+from tapewire.ir import control, dims, dtypes, fourier, linalg
 from tapewire.ir.dims import Dim, Shape, Sym
 from tapewire.ir.dtypes import BOOL, INT64, DType
 from tapewire.ir.elementwise import ELEMENTWISE, Signature
@@ -44,6 +44,7 @@ class Op(NamedTuple):
 OPS: dict[str, Op] = {}
 DEFAULTS: dict[str, dict[str, Any]] = {
     "matmul": {"chain": 0},
+    "solve": {"lenient": False},
     "scan": {"captures": 0, "reverse": False},
     "while": {"captures": 0, "length": None, "limit": None},
 }
@@ -367,6 +368,9 @@ def _gradient(*inputs: TensorType, targets: int, sources: int) -> list[TensorTyp
             raise InvalidType(f"{x} has no gradient")
     return list(inputs[2 * targets : 2 * targets + sources])
 
+
+for _name, (_rule, _arity, _attrs) in (fourier.OPS | linalg.OPS).items():
+    _op(_name, _arity, **_attrs)(_rule)
 
 _op("cond", 1, True, if_true="graph", if_false="graph")(control.cond)
 _op("checkpoint", 0, True, body="graph")(control.checkpoint)

@@ -48,11 +48,11 @@ def shape(x: Tensor) -> Shape:
     return x._type.shape
 
 
-def cast(x: Tensor, dtype: DType) -> Tensor:
+def cast(x: Any, dtype: DType) -> Tensor:
     return x if x.dtype == dtype else bind("cast", x, dtype=dtype)
 
 
-def reshape(x: Tensor, new: Iterable[Dim]) -> Tensor:
+def reshape(x: Any, new: Iterable[Dim]) -> Tensor:
     new = tuple(new)
     return x if shape(x) == new else bind("reshape", x, shape=new)
 
@@ -97,13 +97,18 @@ def conform(x: Tensor, axis: int, dim: Dim) -> Tensor:
     return reshape(x, (*shape(x)[:axis], dim, *shape(x)[axis + 1 :]))
 
 
+def is_single(dim: Dim) -> bool:
+    """Whether it is 1 unless a named dim is tiny, as the length of `x[:1]` is."""
+    return all(dims.evaluate(dim, dict.fromkeys(dims.names([dim]), n)) == 1 for n in (719, 10**6))
+
+
 def broadcast_shapes(shapes: Sequence[Shape]) -> Shape:
     result: list[Dim] = [1] * max(map(len, shapes), default=0)
     for one in shapes:
         for axis, dim in enumerate(one, len(result) - len(one)):
-            merged = (
-                dim if result[axis] == 1 else result[axis] if dim == 1 else agree(result[axis], dim)
-            )
+            if dim == 1 or dim == result[axis] or (is_single(dim) and result[axis] != 1):
+                continue
+            merged = dim if is_single(result[axis]) else agree(result[axis], dim)
             if merged is None:
                 listed = " ".join(map(str, shapes))
                 raise InvalidValue(f"operands could not be broadcast together with shapes {listed}")
@@ -117,7 +122,7 @@ def broadcast(x: Tensor, new: Shape) -> Tensor:
     if x.ndim <= len(new):
         for axis, (old, dim) in enumerate(zip(shape(x), new[len(new) - x.ndim :], strict=True)):
             if old not in (1, dim) and agree(old, dim) is not None:
-                x = conform(x, axis, dim)
+                x = conform(x, axis, 1 if is_single(old) else dim)
     return x if shape(x) == new else bind("broadcast", x, shape=new)
 
 

@@ -11,11 +11,13 @@ import numpy as np
 
 from tapewire.core.dispatch import bind, lowers
 from tapewire.core.tensor import Tensor
+from tapewire.core.views import write
+from tapewire.errors import InvalidType
 from tapewire.ir import dtypes
-from tapewire.ops.basics import cast, full, shape, tensor
+from tapewire.ops.basics import broadcast, cast, full, shape, tensor
 
 
-def parts(z: Tensor) -> tuple[Any, Any]:
+def parts(z: Any) -> tuple[Any, Any]:
     if z.dtype.kind != "c":
         return z, full(shape(z), 0, z.dtype)
     return cast(z, dtypes.real_of(z.dtype)), bind("imag", z)
@@ -40,6 +42,18 @@ lowers(np.isreal)(lambda x: parts(tensor(x))[1] == 0)
 lowers(np.iscomplex)(lambda x: parts(tensor(x))[1] != 0)
 lowers(np.isrealobj)(lambda x: tensor(x).dtype.kind != "c")
 lowers(np.iscomplexobj)(lambda x: tensor(x).dtype.kind == "c")
+
+
+def _set_part(which: int, z: Tensor, value: Any) -> None:
+    if which and z.dtype.kind != "c":
+        raise InvalidType("the array does not have an imaginary part to set")
+    both = [*parts(z)]
+    both[which] = broadcast(tensor(value, dtypes.real_of(z.dtype)), shape(z))
+    write(z, bind("complex", *both) if z.dtype.kind == "c" else bind("identity", both[0]))
+
+
+lowers("set_real")(partial(_set_part, 0))
+lowers("set_imag")(partial(_set_part, 1))
 
 
 @lowers(np.angle)

@@ -18,6 +18,7 @@ from tapewire.ir import dims, dtypes
 from tapewire.ir.dtypes import FLOAT64
 from tapewire.ops import basics
 from tapewire.ops.basics import as_shape, broadcast, cast, iota, operand, reshape, tensor
+from tapewire.ops.lanes import counting, require
 from tapewire.ops.shapes import at_least
 
 
@@ -108,6 +109,19 @@ def _logspace(
     return cast(y, _dtype(dtype, y.dtype))
 
 
+@lowers(np.geomspace)
+def _geomspace(
+    start: Any, stop: Any, num: Any = 50, endpoint: Any = True, dtype: Any = None
+) -> Any:
+    first, last = (tensor(x, np.result_type(tensor(x).dtype, FLOAT64)) for x in (start, stop))
+    first = require((first != 0) & (last != 0), first, "a geometric sequence cannot include zero")
+    sign = np.sign(first)
+    y = sign * _logspace(np.log10(first / sign), np.log10(last / sign), num, endpoint)
+    y = np.where(counting(y, 0) == 0, first, y)
+    y = np.where((counting(y, 0) == num - 1) & (num > 1), last, y) if endpoint else y
+    return cast(y, _dtype(dtype, y.dtype))
+
+
 @lowers(np.indices)
 def _indices(dimensions: Any, dtype: Any = int, sparse: Any = False) -> Any:
     sizes = as_shape(dimensions)
@@ -141,7 +155,9 @@ def _array(
     if fits and not copy and order in (None, "K", "A"):
         return object[(None,) * (ndmin - object.ndim)] if ndmin > object.ndim else object
     if fits and not copy:  # whether NumPy copies depends on the layout
-        return TABLE["maybe_copy"](object, ndmin)
+        result = TABLE["maybe_copy"](object, ndmin)
+        result._dense = order == "C" or result.ndim < 2
+        return result
     if copy is False:
         raise InvalidValue("this array cannot be made without a copy")
     result = TABLE["array"](object, dtype, ndmin)
@@ -158,3 +174,4 @@ lowers("maybe_copy", view=True)(lambda x, rank: at_least(rank, np.where(True, x,
 TABLE[np.array] = _array
 TABLE[np.asarray] = TABLE[np.asanyarray] = _as_array
 TABLE[np.ascontiguousarray] = lambda a, dtype=None: _array(a, dtype, copy=None, order="C", ndmin=1)
+TABLE[np.asfortranarray] = lambda a, dtype=None: _array(a, dtype, copy=None, order="F", ndmin=1)

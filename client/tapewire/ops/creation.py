@@ -82,3 +82,4 @@ def _dtype_or_number(x: Any) -> Any:
 
 
 TABLE[np.result_type] = lambda *args: np.result_type(*map(_dtype_or_number, args))
+TABLE[np.can_cast] = lambda from_, to, casting="safe": np.can_cast(from_.dtype, to, casting)

@@ -76,7 +76,7 @@ def _span(piece: slice, size: Dim) -> tuple[Dim, Dim, int]:
             at = dim_of(given)
         except NeedsValue:
             raise NeedsValue(
-                "a slice's length cannot depend on a traced value; "
+                "a slice's bounds cannot depend on a traced value; "
                 "use tw.dynamic_slice(x, starts, sizes), or mask with np.where"
             ) from None
         if isinstance(at, int):
@@ -295,14 +295,14 @@ def _fitted(new: Tensor, target: Shape) -> Tensor:
     return broadcast(new, target)
 
 
-def updated(x: Tensor, index: Any, value: Any) -> Tensor:
-    """`x` after `x[index] = value`."""
+def updated(x: Tensor, index: Any, value: Any, adds: bool = False) -> Tensor:
+    """`x` after `x[index] = value`, or after `np.add.at(x, index, value)`."""
     part, entries, axes, starts = _narrowed(x, _entries(index))
-    part = _updated(part, entries, tensor(value, x.dtype))
+    part = _updated(part, entries, tensor(value, x.dtype), adds)
     return bind("dynamic_update_slice", x, part, *starts, axes=axes) if axes else part
 
 
-def _updated(x: Tensor, entries: list[Any], new: Tensor) -> Tensor:
+def _updated(x: Tensor, entries: list[Any], new: Tensor, adds: bool) -> Tensor:
     if len(entries) == 1 and _is_mask(mask := entries[0]) and isinstance(mask, Tensor):
         # No shape depends on the mask if every chosen place gets the same.
         rest = shape(x)[mask.ndim :]
@@ -310,13 +310,16 @@ def _updated(x: Tensor, entries: list[Any], new: Tensor) -> Tensor:
             d == 1 for d in shape(new)[: max(new.ndim - len(rest), 0)]
         ):
             mask = broadcast(reshape(mask, shape(mask) + (1,) * len(rest)), shape(x))
-            return bind("where", mask, broadcast(_fitted(new, rest), shape(x)), x)
+            new = broadcast(_fitted(new, rest), shape(x))
+            return bind("where", mask, x + new if adds else new, x)
     plan = _plan(shape(x), entries)
     if not plan.arrays:
-        return plan.paste(x, _fitted(new, plan.basic))
+        new = _fitted(new, plan.basic)
+        return plan.paste(x, plan.cut(x) + new if adds else new)
     new = _fitted(new, tuple(plan.gathered[axis] for axis in plan.arranged))
     part = transpose(plan.cut(x), plan.fronted)
-    part = bind("scatter", part, transpose(new, inverse(plan.arranged)), *plan.arrays)
+    new = transpose(new, inverse(plan.arranged))
+    part = bind("scatter_add" if adds else "scatter", part, new, *plan.arrays)
     part = transpose(part, inverse(plan.fronted))
     return plan.paste(x, part)
 

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from tapewire.core.dispatch import bind, lowers
 from tapewire.core.tensor import Tensor
-from tapewire.errors import InvalidValue, quote
+from tapewire.errors import InvalidIndex, InvalidValue, Unsupported, quote
 from tapewire.ir import dims, dtypes
 from tapewire.ops.basics import (
     agree,
@@ -18,15 +19,21 @@ from tapewire.ops.basics import (
     as_int,
     as_ints,
     axis_of,
+    broadcast,
     cast,
     check_cast,
+    common_dtype,
     conform,
+    iota,
+    operand,
     reshape,
     shape,
     tensor,
 )
 from tapewire.ops.indexing import getitem
-from tapewire.ops.shapes import at_least, expand_dims
+from tapewire.ops.lanes import one_axis, require
+from tapewire.ops.selecting import known
+from tapewire.ops.shapes import at_least, expand_dims, moveaxis, with_depth
 
 
 @lowers(np.concatenate)
@@ -76,6 +83,70 @@ def _column_stack(tup: Any) -> Tensor:
     return concatenate([expand_dims(x, 1) if x.ndim == 1 else x for x in parts], 1)
 
 
+lowers(np.dstack)(lambda tup: concatenate([*map(with_depth, tup)], 2))
+
+
+def _listed(join: Any, *parts: Any) -> Any:
+    """`np.r_[...]` and `np.c_[...]`."""
+    if any(isinstance(x, str) for x in parts):
+        raise Unsupported("np.r_ and np.c_ take no directive with tensors; use np.concatenate")
+    operands = [operand(np.r_[x] if isinstance(x, slice) else x) for x in parts]
+    return join([at_least(1, tensor(x, common_dtype(*operands))) for x in operands])
+
+
+lowers("r_")(partial(_listed, concatenate))
+lowers("c_")(partial(_listed, _column_stack))
+
+
+@lowers(np.block)
+def _block(arrays: Any) -> Tensor:
+    def depth(part: Any) -> int:
+        depths = {1 + depth(x) for x in part} if type(part) is list else {0}
+        if len(depths) != 1:
+            raise InvalidValue("block takes lists of one depth, none of them empty")
+        return depths.pop()
+
+    def rank(part: Any) -> int:
+        return max(map(rank, part)) if type(part) is list else tensor(part).ndim
+
+    def joined(part: Any, level: int) -> Tensor:
+        if not level:
+            return at_least(result_rank, part)
+        return concatenate([joined(x, level - 1) for x in part], -level)
+
+    result_rank = max(depth(arrays), rank(arrays))
+    return joined(arrays, depth(arrays))
+
+
+@lowers(np.delete)
+def _delete(arr: Any, obj: Any, axis: Any = None) -> Any:
+    x, axis = one_axis(arr, axis)
+    size = x.shape[axis]
+    if isinstance(obj, slice) or np.ndim(obj):
+        gone: Any = (
+            obj if isinstance(obj, slice) else known(obj, "delete", "delete one index at a time")
+        )
+        return np.take(x, np.delete(np.arange(as_int(size)), gone if np.size(gone) else []), axis)
+    at, rest = tensor(obj), iota(shape(x)[axis] - 1)
+    at = require((at >= -size) & (at < size), at, "the index is out of bounds", InvalidIndex)
+    return np.take(x, rest + (rest >= at % size), axis)
+
+
+@lowers(np.insert)
+def _insert(arr: Any, obj: Any, values: Any, axis: Any = None) -> Any:
+    x, axis = one_axis(arr, axis)
+    size, new = as_int(x.shape[axis]), at_least(x.ndim, tensor(values, x.dtype))
+    if isinstance(obj, slice):
+        obj = np.arange(*obj.indices(size))
+    at = known(obj, "insert", "give the indices as ints or as an ndarray")
+    at = np.flatnonzero(at) if at.dtype == bool else at
+    new = new if at.ndim else moveaxis(new, 0, axis)
+    count = as_int(new.shape[axis]) if at.size == 1 else at.size
+    new = broadcast(new, (*shape(x)[:axis], count, *shape(x)[axis + 1 :]))
+    order = np.insert(np.arange(size), at if at.size else [], size + np.arange(count))
+    return np.take(concatenate([x, new], axis), order, axis)
+
+
 @lowers(np.append)
 def _append(arr: Any, values: Any, axis: Any = None) -> Tensor:
     return concatenate([arr, values], axis)
@@ -110,6 +181,17 @@ def _split(ary: Any, indices_or_sections: Any, axis: Any = 0) -> list[Tensor]:
     each = dims.floordiv(size, count)
     x = conform(x, axis, each * count)
     return [along(x, axis, each * i, each) for i in range(count)]
+
+
+def _split_axis(axis: int, least: int, ary: Any, indices_or_sections: Any) -> list[Tensor]:
+    if (x := tensor(ary)).ndim < least:
+        raise InvalidValue(f"this split only works on arrays of {least} or more dimensions")
+    return _split(x, indices_or_sections, min(axis, x.ndim - 1))
+
+
+lowers(np.vsplit, view=True)(partial(_split_axis, 0, 2))
+lowers(np.hsplit, view=True)(partial(_split_axis, 1, 1))
+lowers(np.dsplit, view=True)(partial(_split_axis, 2, 3))
 
 
 @lowers(np.array_split, view=True)

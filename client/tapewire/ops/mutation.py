@@ -16,6 +16,7 @@ from tapewire.core.views import Path, write
 from tapewire.errors import InvalidValue, Unsupported
 from tapewire.ops.basics import (
     agree,
+    as_int,
     broadcast,
     cast,
     check_cast,
@@ -27,6 +28,7 @@ from tapewire.ops.basics import (
     tensor,
     transpose,
 )
+from tapewire.ops.diagonals import diagonal, with_diagonal
 from tapewire.ops.indexing import inverse, updated
 
 
@@ -46,9 +48,9 @@ TABLE["fill"] = lambda x, value: _set(x, ..., value)
 
 
 @lowers("store")
-def _store(out: Tensor, result: Tensor, where: Any) -> None:
+def _store(out: Tensor, result: Tensor, where: Any, casting: Any = "same_kind") -> None:
     """For `out=`."""
-    check_cast(result.dtype, out.dtype)
+    check_cast(result.dtype, out.dtype, casting)
     new = cast(result, out.dtype)
     write(out, broadcast(new if where is True else TABLE[np.where](where, new, out), shape(out)))
 
@@ -87,8 +89,11 @@ def _assign(variable: Tensor, value: Any, ufunc: np.ufunc | None) -> None:
 def _descend(base: Tensor, path: Path) -> list[Tensor]:
     stages = [base]
     for op, attrs, _, starts in path.steps:
-        settings = {key: x[0] if op == "windows" else x for key, x in attrs}
-        stages.append(bind(op, stages[-1], *starts, **settings))
+        settings: Any = {key: x[0] if op in ("windows", "diagonal") else x for key, x in attrs}
+        if op == "diagonal":
+            stages.append(diagonal(stages[-1], settings["offset"]))
+        else:
+            stages.append(bind(op, stages[-1], *starts, **settings))
     return stages
 
 
@@ -105,6 +110,8 @@ def _write_through(base: Tensor, new: Tensor, path: Path) -> None:
         attrs = dict(pairs)
         if op == "slice":
             new = bind("update_slice", old, new, starts=attrs["starts"], steps=attrs["steps"])
+        elif op == "diagonal":
+            new = with_diagonal(old, new, as_int(attrs["offset"][0]))
         elif op == "dynamic_slice":
             new = bind("dynamic_update_slice", old, new, *starts, axes=attrs["axes"])
         else:

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from tapewire.core.dispatch import bind, lowers
+from tapewire.core.table import TABLE
 from tapewire.core.tensor import Tensor
 from tapewire.errors import InvalidValue
-from tapewire.ir import dims
+from tapewire.ir import dims, dtypes
 from tapewire.ir.dtypes import BOOL, INT64
 from tapewire.ops.basics import (
     agree,
@@ -25,6 +27,9 @@ from tapewire.ops.basics import (
     tensor,
     transpose,
 )
+from tapewire.ops.complexes import conjugate
+from tapewire.ops.lanes import flat, reduces
+from tapewire.ops.shapes import moveaxis
 from tapewire.ops.ufuncs import loop_dtypes
 
 
@@ -70,8 +75,8 @@ def _matmul(x1: Any, x2: Any, *, dtype: Any = None) -> Tensor:
     return _product(a, broadcast(b, (*batch, inner, shape(b)[-1])), dtype)
 
 
-@lowers(np.dot)
-def _dot(a: Any, b: Any) -> Any:
+@reduces(np.dot)
+def _dot(a: Any, b: Any, out: None = None) -> Any:
     a, b = tensor(a), tensor(b)
     return _contract(a, b, [a.ndim - 1], [max(b.ndim - 2, 0)]) if a.ndim and b.ndim else a * b
 
@@ -87,7 +92,7 @@ def _outer(a: Any, b: Any) -> Any:
     return tensor(a).reshape(-1)[:, None] * tensor(b).reshape(-1)
 
 
-@lowers(np.tensordot)
+@lowers(np.tensordot, np.linalg.tensordot)
 def _tensordot(a: Any, b: Any, axes: Any = 2) -> Tensor:
     a, b = tensor(a), tensor(b)
     if not isinstance(axes, list | tuple):
@@ -96,3 +101,41 @@ def _tensordot(a: Any, b: Any, axes: Any = 2) -> Tensor:
     if len(left) != len(right):
         raise InvalidValue("tensordot needs as many axes of each array")
     return _contract(a, b, left, right)
+
+
+@lowers(np.linalg.outer)
+def _outer_of_vectors(x1: Any, x2: Any) -> Any:
+    if tensor(x1).ndim != 1 or tensor(x2).ndim != 1:
+        raise InvalidValue("linalg.outer takes two vectors")
+    return _outer(x1, x2)
+
+
+lowers(np.vdot)(lambda a, b: _dot(conjugate(flat(a)), flat(b)))
+
+
+@lowers(np.vecdot, np.linalg.vecdot)
+def _vecdot(x1: Any, x2: Any, *, axis: Any = -1, dtype: Any = None, keepdims: Any = False) -> Any:
+    a, b = conjugate(moveaxis(x1, axis, -1)), moveaxis(x2, axis, -1)
+    if agree(shape(a)[-1], shape(b)[-1]) is None:
+        raise InvalidValue(f"vecdot: the vectors of {a._type} and {b._type} differ in length")
+    result = loop_dtypes(np.matmul, [a, b], dtype)[0]
+    a, b = (cast(x, dtypes.accumulator(result)) for x in (a, b))
+    total = cast((a * b).sum(-1, a.dtype), result)
+    return np.expand_dims(total, axis) if keepdims else total
+
+
+if hasattr(np, "matvec"):  # from NumPy 2.2
+    lowers(np.matvec)(lambda x1, x2: _matmul(x1, tensor(x2)[..., None])[..., 0])
+    lowers(np.vecmat)(lambda x1, x2: _matmul(conjugate(tensor(x1))[..., None, :], x2)[..., 0, :])
+
+
+@lowers(np.linalg.multi_dot)
+def _multi_dot(arrays: Any) -> Any:
+    factors = [*map(tensor, arrays)]
+    if len(factors) < 2 or any(x.ndim != 2 for x in factors[1:-1]):
+        raise InvalidValue("multi_dot takes two or more arrays, with matrices between the ends")
+    if len(factors) == 2:
+        return _dot(factors[0], factors[1])
+    terms = [[i, i + 1] for i in range(len(factors))]
+    terms[0], terms[-1] = terms[0][-factors[0].ndim :], terms[-1][: factors[-1].ndim]
+    return TABLE[np.einsum](*itertools.chain(*zip(factors, terms, strict=True)))

@@ -1,4 +1,4 @@
-"""Reductions, statistics and running sums."""
+"""Reductions: totals, extremes and moments."""
 
 from __future__ import annotations
 
@@ -11,169 +11,217 @@ import numpy as np
 from tapewire.core.dispatch import bind, lowers
 from tapewire.core.sizes import size_of
 from tapewire.core.tensor import Tensor
-from tapewire.errors import InvalidValue, Unsupported, quote
+from tapewire.errors import InvalidValue, Unsupported
 from tapewire.ir import dims, dtypes
 from tapewire.ir.dtypes import BOOL, FLOAT64, INT64, UINT64, DType
-from tapewire.ops.basics import axes_of, axis_of, cast, reshape, shape, tensor
+from tapewire.ops import complexes
+from tapewire.ops.basics import broadcast, cast, full, operand, reshape, shape, tensor
+from tapewire.ops.lanes import kept, lanes, one_axis, picked, reduced_axes, reduces
 
 
-def _kept(result: Tensor, x: Tensor, axes: tuple[int, ...], keepdims: Any) -> Tensor:
-    return (
-        reshape(result, [1 if i in axes else d for i, d in enumerate(shape(x))])
-        if keepdims
-        else result
-    )
+def total_dtype(x: Tensor, dtype: Any) -> DType:
+    if dtype is not None:
+        return dtypes.of(dtype)
+    return {"b": INT64, "i": INT64, "u": UINT64}.get(x.dtype.kind, x.dtype)
 
 
-def _axes(x: Tensor, axis: Any) -> tuple[int, ...]:
-    if not x.ndim and type(axis) is int and axis in (0, -1):  # NumPy allows this much
-        return ()
-    return tuple(sorted(axes_of(axis, x.ndim)))
+def float_dtype(x: Tensor, dtype: Any = None) -> DType:
+    if dtype is not None:
+        return dtypes.of(dtype)
+    return x.dtype if dtypes.is_inexact(x.dtype) else FLOAT64
 
 
-def _total_dtype(x: Tensor, dtype: Any) -> DType:
-    return (
-        {"b": INT64, "i": INT64, "u": UINT64}.get(x.dtype.kind, x.dtype)
-        if dtype is None
-        else dtypes.of(dtype)
-    )
+def masked(x: Any, where: Any, filler: Any) -> Any:
+    """`x`, with `filler` in the places that `where=` leaves out."""
+    if where is True:
+        return x
+    rest = full(shape(x), filler, x.dtype)
+    return bind("where", broadcast(tensor(where, BOOL), shape(x)), x, rest)
 
 
-def _total(
-    op: str, a: Any, axis: Any = None, dtype: Any = None, *, keepdims: Any = False
-) -> Tensor:
-    x = tensor(a)
-    axes, x = _axes(x, axis), cast(x, _total_dtype(x, dtype))
-    if x.dtype == BOOL:
-        return _truth(op == "prod", x, axes, keepdims=keepdims)
-    return _kept(bind(op, x, axes=axes), x, axes, keepdims)
+def start(initial: Any, dtype: DType) -> Tensor:
+    if (x := tensor(initial, dtype)).ndim:
+        raise InvalidValue(f"initial must be a scalar, not {x._type}")
+    return x
 
 
-def _truth(every: bool, a: Any, axis: Any = None, *, keepdims: Any = False) -> Tensor:
-    x = cast(tensor(a), BOOL)
-    count = _total("sum", ~x if every else x, axis, keepdims=keepdims)
-    result: Tensor = count == 0 if every else count != 0
-    return result
+def led_by(initial: Any, x: Tensor) -> Any:
+    """`x` with one more element at the start of its last axis."""
+    first = broadcast(start(initial, x.dtype), (*shape(x)[:-1], 1))
+    return bind("concatenate", first, x, axis=x.ndim - 1)
 
 
-def _extreme(op: str, a: Any, axis: Any = None, *, keepdims: Any = False) -> Tensor:
-    x = tensor(a)
-    axes = _axes(x, axis)
-    return _kept(bind(op, x, axes=axes), x, axes, keepdims)
-
-
-def _position(op: str, a: Any, axis: Any = None, *, keepdims: Any = False) -> Tensor:
-    x = tensor(a)
-    if axis is None or not x.ndim:
-        found = bind(op, reshape(x, [dims.product(shape(x))]), axis=0)
-        return _kept(found, x, _axes(x, axis), keepdims)
-    axis = axis_of(axis, x.ndim)
-    return _kept(bind(op, x, axis=axis), x, (axis,), keepdims)
-
-
-lowers(np.sum)(partial(_total, "sum"))
-lowers(np.prod)(partial(_total, "prod"))
-lowers(np.all)(partial(_truth, True))
-lowers(np.any)(partial(_truth, False))
-lowers(np.max, np.amax)(partial(_extreme, "max"))
-lowers(np.min, np.amin)(partial(_extreme, "min"))
-lowers(np.argmax)(partial(_position, "argmax"))
-lowers(np.argmin)(partial(_position, "argmin"))
-
-
-@lowers(np.count_nonzero)
-def _count_nonzero(a: Any, axis: Any = None, *, keepdims: Any = False) -> Tensor:
-    return _total("sum", cast(tensor(a), BOOL), axis, keepdims=keepdims)
-
-
-@lowers(np.ptp)
-def _ptp(a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
-    return _extreme("max", a, axis, keepdims=keepdims) - _extreme("min", a, axis, keepdims=keepdims)
-
-
-def _count(x: Tensor, axis: Any) -> Any:
-    return size_of(dims.product(shape(x)[i] for i in _axes(x, axis)))
-
-
-def _float_dtype(x: Tensor, dtype: Any = None) -> DType:
-    return (
-        dtypes.of(dtype)
-        if dtype is not None
-        else x.dtype
-        if dtypes.is_inexact(x.dtype)
-        else FLOAT64
-    )
-
-
-@lowers(np.mean)
-def _mean(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: Any = False) -> Tensor:
-    x = tensor(a)
-    result = _float_dtype(x, dtype)
-    total = _total("sum", x, axis, dtypes.accumulator(result), keepdims=keepdims)
-    return cast(total / _count(x, axis), result)
-
-
-@lowers(np.var)
-def _var(
+def total(
+    op: str,
     a: Any,
     axis: Any = None,
     dtype: Any = None,
+    out: None = None,
+    keepdims: Any = False,
+    initial: Any = None,
+    where: Any = True,
+) -> Any:
+    """`op` is "sum" or "prod"."""
+    x = tensor(a)
+    axes, x = reduced_axes(x, axis), cast(x, total_dtype(x, dtype))
+    x = masked(x, where, op == "prod")
+    if x.dtype == BOOL:
+        result = truth(op == "prod", x, axes, keepdims=keepdims)
+    else:
+        result = kept(bind(op, x, axes=axes), x, axes, keepdims)
+    if initial is None:
+        return result
+    return (np.add if op == "sum" else np.multiply)(start(initial, x.dtype), result)
+
+
+def truth(
+    every: bool,
+    a: Any,
+    axis: Any = None,
+    out: None = None,
+    keepdims: Any = False,
     *,
+    where: Any = True,
+) -> Any:
+    x = cast(tensor(a), BOOL)
+    found = total("sum", ~x if every else x, axis, keepdims=keepdims, where=where)
+    return found == 0 if every else found != 0
+
+
+def weakest(op: str, dtype: DType) -> Any:
+    """The value that wins no "max", or no "min"."""
+    if dtype.kind in "iu":
+        return np.iinfo(dtype).min if op == "max" else np.iinfo(dtype).max
+    if dtype == BOOL:
+        return op == "min"
+    value = -math.inf if op == "max" else math.inf
+    return complex(value, value) if dtype.kind == "c" else value
+
+
+def extreme(
+    op: str,
+    a: Any,
+    axis: Any = None,
+    out: None = None,
+    keepdims: Any = False,
+    initial: Any = None,
+    where: Any = True,
+) -> Any:
+    """`op` is "max" or "min"."""
+    x = tensor(a)
+    axes = reduced_axes(x, axis)
+    if initial is None and where is not True:
+        raise InvalidValue(f"{op} has no identity, so to use a where mask, specify 'initial'")
+    if initial is None and x.dtype.kind != "c":
+        return kept(bind(op, x, axes=axes), x, axes, keepdims)
+    rows = lanes(masked(x, where, weakest(op, x.dtype)), axes)
+    rows, last = rows if initial is None else led_by(initial, rows), rows.ndim - 1
+    if x.dtype.kind != "c":
+        return kept(bind(op, rows, axes=(last,)), x, axes, keepdims)
+    best = picked(rows, position(op, rows, last, keepdims=True), last)
+    return kept(reshape(best, shape(rows)[:-1]), x, axes, keepdims)
+
+
+def position(op: str, a: Any, axis: Any = None, out: None = None, *, keepdims: Any = False) -> Any:
+    """Where the first "max" or "min" is."""
+    whole = tensor(a)
+    x, along = one_axis(whole, axis)
+    if x.dtype.kind == "c":  # the first NaN, or else by the real parts and then the imaginary ones
+        best, nan = True, np.isnan(x)
+        for part in complexes.parts(x):
+            part = masked(part, best, weakest(op, part.dtype))
+            best = best & (part == extreme(op, part, along, keepdims=True))
+        x, op = np.where(truth(False, nan, along, keepdims=True), nan, best), "max"
+    axes = range(whole.ndim) if axis is None else [along]
+    return kept(bind(f"arg{op}", x, axis=along), whole, axes, keepdims)
+
+
+reduces(np.sum)(partial(total, "sum"))
+reduces(np.prod)(partial(total, "prod"))
+reduces(np.all)(partial(truth, True))
+reduces(np.any)(partial(truth, False))
+reduces(np.max, np.amax)(partial(extreme, "max"))
+reduces(np.min, np.amin)(partial(extreme, "min"))
+reduces(np.argmax)(partial(position, "max"))
+reduces(np.argmin)(partial(position, "min"))
+
+
+@lowers(np.count_nonzero)
+def _count_nonzero(a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
+    return total("sum", cast(tensor(a), BOOL), axis, keepdims=keepdims)
+
+
+@reduces(np.ptp)
+def _ptp(a: Any, axis: Any = None, out: None = None, keepdims: Any = False) -> Any:
+    return extreme("max", a, axis, keepdims=keepdims) - extreme("min", a, axis, keepdims=keepdims)
+
+
+def _count(x: Tensor, axis: Any, keepdims: Any, where: Any) -> Any:
+    if where is True:
+        return size_of(dims.product(shape(x)[i] for i in reduced_axes(x, axis)))
+    return total("sum", broadcast(tensor(where, BOOL), shape(x)), axis, keepdims=keepdims)
+
+
+@reduces(np.mean)
+def mean(
+    a: Any,
+    axis: Any = None,
+    dtype: Any = None,
+    out: None = None,
+    keepdims: Any = False,
+    *,
+    where: Any = True,
+) -> Any:
+    x = tensor(a)
+    result = float_dtype(x, dtype)
+    summed = total("sum", x, axis, dtypes.accumulator(result), keepdims=keepdims, where=where)
+    return cast(summed / _count(x, axis, keepdims, where), result)
+
+
+_mean = mean  # `variance` has a parameter of that name
+
+
+def variance(
+    rooted: bool,
+    a: Any,
+    axis: Any = None,
+    dtype: Any = None,
+    out: None = None,
     ddof: Any = 0,
     keepdims: Any = False,
+    *,
+    where: Any = True,
+    mean: Any = None,
     correction: Any = None,
-) -> Tensor:
+    skips_nan: bool = False,
+) -> Any:
+    """With `rooted`, the standard deviation."""
     x = tensor(a)
-    result = _float_dtype(x, dtype)
-    x = cast(x, dtypes.accumulator(result))
-    deviation = x - _mean(x, axis, keepdims=True)
-    freedom = _count(x, axis) - (ddof if correction is None else correction)
-    total = _total("sum", deviation * deviation, axis, keepdims=keepdims)
-    return cast(total / np.maximum(tensor(freedom, total.dtype), 0), result)
+    if correction is not None and (isinstance(ddof, Tensor) or ddof != 0):
+        raise InvalidValue("ddof and correction can't be provided simultaneously")
+    working = float_dtype(x, dtype)
+    if not dtypes.is_inexact(working) or (x.dtype.kind == "c" and working.kind != "c"):
+        raise Unsupported(f"a variance of {x.dtype} cannot be computed in {working}")
+    if skips_nan:
+        where = masked(~np.isnan(x), where, False)
+    if mean is not None and dtype is None and not skips_nan:
+        working = float_dtype(x - operand(mean))
+    # Rounding before the mean is taken off would lose the digits that matter.
+    x = cast(x, np.result_type(dtypes.accumulator(float_dtype(x)), dtypes.accumulator(working)))
+    center = _mean(x, axis, keepdims=True, where=where) if mean is None else operand(mean)
+    squares = complexes.squared_size(masked(x - center, where, 0))
+    summed = total("sum", squares, axis, keepdims=keepdims)
+    lost = operand(ddof if correction is None else correction)
+    freedom = tensor(_count(x, axis, keepdims, where) - lost, summed.dtype)
+    result = summed / np.where(freedom > 0, freedom, math.nan if skips_nan else 0)
+    result = root(result) if rooted else result
+    return cast(result, dtypes.real_of(working) if dtype is None else working)
 
 
-def _root(x: Tensor, degree: float = 2) -> Any:
+def root(x: Tensor, degree: float = 2) -> Any:
     """A root whose gradient at 0 is 0, so that a norm or a deviation of 0 does not give NaN."""
     return np.where(x == 0, 0, x ** (1 / degree))
 
 
-@lowers(np.std)
-def _std(
-    a: Any,
-    axis: Any = None,
-    dtype: Any = None,
-    *,
-    ddof: Any = 0,
-    keepdims: Any = False,
-    correction: Any = None,
-) -> Any:
-    return _root(_var(a, axis, dtype, ddof=ddof, keepdims=keepdims, correction=correction))
-
-
-@lowers(np.linalg.norm)
-def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: Any = False) -> Any:
-    x = tensor(x)
-    x, axes = cast(x, _float_dtype(x)), _axes(x, axis)
-    if len(axes) not in (1, 2) and not (ord is None and axis is None):
-        raise InvalidValue("improper number of dimensions to norm")
-    if ord is None or ord == ("fro" if len(axes) == 2 else 2):
-        return _root(_total("sum", x * x, axes, keepdims=keepdims))
-    if len(axes) == 2 or isinstance(ord, str):
-        raise Unsupported(
-            f"numpy.linalg.norm of order {quote(ord)} over {len(axes)} axes is not supported"
-        )
-    if abs(ord) == math.inf:
-        return _extreme("max" if ord > 0 else "min", abs(x), axes, keepdims=keepdims)
-    if ord in (0, 1):
-        return _total("sum", abs(x) if ord else x != 0, axes, x.dtype, keepdims=keepdims)
-    return _root(_total("sum", abs(x) ** ord, axes, keepdims=keepdims), ord)
-
-
-@lowers(np.cumsum)
-def _cumsum(a: Any, axis: Any = None, dtype: Any = None) -> Tensor:
-    x = tensor(a)
-    if axis is None or not x.ndim:
-        x, axis = reshape(x, [dims.product(shape(x))]), axis or 0
-    result = _total_dtype(x, dtype)
-    x = cast(cast(x, result), INT64 if result == BOOL else result)
-    return cast(bind("cumsum", x, axis=axis_of(axis, x.ndim)), result)
+reduces(np.var)(partial(variance, False))
+reduces(np.std)(partial(variance, True))

@@ -12,7 +12,7 @@ from tapewire.core.dispatch import lowers
 from tapewire.core.sizes import dim_of, size_of
 from tapewire.core.table import TABLE
 from tapewire.core.tensor import Tensor
-from tapewire.errors import InvalidValue, Unsupported
+from tapewire.errors import InvalidValue, Unsupported, quote
 from tapewire.ir import dims
 from tapewire.ops import basics
 from tapewire.ops.basics import (
@@ -27,14 +27,17 @@ from tapewire.ops.basics import (
 )
 
 
-def _row_major(order: Any) -> None:
-    if order not in ("C", None):
-        raise Unsupported(f"order={order!r} is not supported; transpose, and use the default order")
+def _is_column_major(order: Any, a: Any) -> bool:
+    if order not in ("C", "F", "A", "K", None):
+        raise InvalidValue(f"order must be one of 'C', 'F', 'A' or 'K', not {quote(order)}")
+    if order in ("A", "K") and np.ndim(a) > 1:
+        raise Unsupported(f"order={order!r} depends on memory layout; use 'C' or 'F'")
+    return bool(order == "F")
 
 
-@lowers(np.reshape, view=True)
-def _reshape(a: Any, shape: Any, order: Any = "C") -> Tensor:
-    _row_major(order)
+@lowers("reshape_copy")
+@lowers("reshape", view=True)
+def _reshape(a: Any, shape: Any) -> Tensor:
     x, new = tensor(a), list(as_shape(shape))
     unknown = [axis for axis, dim in enumerate(new) if isinstance(dim, int) and dim < 0]
     if unknown:
@@ -50,18 +53,40 @@ def _reshape(a: Any, shape: Any, order: Any = "C") -> Tensor:
     return reshape(x, new)
 
 
-@lowers(np.ravel, view=True)
-@lowers("flatten")
-def _ravel(a: Any, order: Any = "C") -> Tensor:
-    _row_major(order)
+def _reshape_or_copy(a: Any, shape: Any, order: Any = "C", *, copy: Any = None) -> Any:
+    if _is_column_major(order, a):  # step by step, so that each knows if it gives a view
+        return _reshape_or_copy(np.transpose(a), as_ints(shape)[::-1], copy=copy).T
+    result = TABLE["reshape_copy" if copy else "reshape"](a, shape)
+    if copy is False and result.ndim and result._view is None:
+        raise InvalidValue("unable to avoid creating a copy while reshaping")
+    return result
+
+
+TABLE[np.reshape] = _reshape_or_copy
+
+
+@lowers("ravel", view=True)
+@lowers("ravel_copy")
+def _ravel(a: Any) -> Tensor:
     x = tensor(a)
     return reshape(x, [dims.product(x._type.shape)])
 
 
-@lowers(np.copy)
-@lowers("copy", dense=True)
-def _copy(a: Any, order: Any = None) -> Tensor:
-    return tensor(a)
+def _in_order(key: str, a: Any, order: Any = "C") -> Any:
+    return TABLE[key](np.transpose(a) if _is_column_major(order, a) else a)
+
+
+TABLE[np.ravel], TABLE["flatten"] = partial(_in_order, "ravel"), partial(_in_order, "ravel_copy")
+lowers("copy")(tensor)
+
+
+def _copy(a: Any, order: Any = "K", subok: Any = False) -> Any:
+    result = TABLE["copy"](a)
+    result._dense = order == "C" or result.ndim < 2 or (result._dense and order != "F")
+    return result
+
+
+TABLE[np.copy] = _copy
 
 
 @lowers(np.transpose, view=True)
@@ -138,13 +163,39 @@ def _flip(m: Any, axis: Any = None) -> Tensor:
     return x
 
 
+lowers(np.flipud, view=True)(lambda m: _flip(m, 0))
+lowers(np.fliplr, view=True)(lambda m: _flip(m, 1))
+
+
+@lowers(np.rot90, view=True)
+def _rot90(m: Any, k: Any = 1, axes: Any = (0, 1)) -> Tensor:
+    x = tensor(m)
+    if len(pair := axes_of(axes, x.ndim)) != 2:
+        raise InvalidValue("rot90 takes two axes")
+    for _ in range(basics.as_int(k) % 4):
+        x = swapaxes(_flip(x, pair[1]), *pair)
+    return x
+
+
+@lowers(np.rollaxis, view=True)
+def _rollaxis(a: Any, axis: Any, start: Any = 0) -> Tensor:
+    x = tensor(a)
+    axis, start = axis_of(axis, x.ndim), x.ndim if start == x.ndim else axis_of(start, x.ndim)
+    return moveaxis(x, axis, start - (axis < start))
+
+
 def at_least(rank: int, a: Any) -> Tensor:
     x = tensor(a)
     return reshape(x, (1,) * (rank - x.ndim) + x._type.shape)
 
 
+def with_depth(a: Any) -> Tensor:
+    x = at_least(2, a)
+    return expand_dims(x, 2) if x.ndim == 2 else x
+
+
 def _each(rank: int) -> Callable[..., Any]:
-    lowers(f"atleast_{rank}d", view=True)(partial(at_least, rank))
+    lowers(f"atleast_{rank}d", view=True)(partial(at_least, rank) if rank < 3 else with_depth)
 
     def function(*arrays: Any) -> Any:
         results = tuple(map(TABLE[f"atleast_{rank}d"], arrays))
@@ -158,7 +209,21 @@ def _size(a: Any, axis: Any = None) -> Any:
     return size_of(dims.product(dim_of(x.shape[i]) for i in axes_of(axis, x.ndim)))
 
 
-TABLE[np.atleast_1d], TABLE[np.atleast_2d] = _each(1), _each(2)
+TABLE[np.atleast_1d], TABLE[np.atleast_2d], TABLE[np.atleast_3d] = map(_each, (1, 2, 3))
 TABLE[np.shape] = lambda a: a.shape if isinstance(a, Tensor) else ()
 TABLE[np.ndim] = lambda a: len(np.shape(a))
 TABLE[np.size] = _size
+
+
+def _apply_along_axis(func1d: Any, axis: Any, arr: Any, *args: Any, **kwargs: Any) -> Any:
+    """A Python loop, as in NumPy, so that the function may do anything."""
+    axis = axis_of(axis, arr.ndim)
+    rows = np.moveaxis(arr, axis, -1)
+    if not (found := [func1d(rows[at], *args, **kwargs) for at in np.ndindex(rows.shape[:-1])]):
+        raise InvalidValue("cannot apply_along_axis when any iteration dimensions are 0")
+    first, stacked = TABLE["copy"](found[0]), TABLE["copy"](found)
+    whole = stacked.astype(first.dtype).reshape(rows.shape[:-1] + first.shape)
+    return np.moveaxis(whole, range(arr.ndim - 1, whole.ndim), range(axis, axis + first.ndim))
+
+
+TABLE[np.apply_along_axis] = _apply_along_axis

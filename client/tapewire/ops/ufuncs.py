@@ -12,8 +12,10 @@ import numpy as np
 from tapewire.core.dispatch import bind, lowers
 from tapewire.core.numbers import Number
 from tapewire.core.scalars import kind_of
+from tapewire.core.table import TABLE
 from tapewire.core.tensor import Tensor
-from tapewire.errors import InvalidType, InvalidValue, NeedsValue
+from tapewire.core.views import write
+from tapewire.errors import InvalidType, InvalidValue
 from tapewire.ir import dtypes
 from tapewire.ir.dtypes import BOOL, FLOAT64, INT64, UINT64, DType
 from tapewire.ir.elementwise import ELEMENTWISE
@@ -76,6 +78,30 @@ def _ldexp(x: Any, n: Any) -> Tensor:
     )
 
 
+def _frexp(x: Any) -> tuple[Any, Any]:
+    wide = cast(x, FLOAT64)
+    is_tiny = abs(wide) < 2.0**-1000  # a subnormal number's bits do not hold its exponent
+    bits: Any = bind("bitcast", _where(is_tiny, wide * 2.0**64, wide), dtype=INT64)
+    exponent = _where((x == 0) | ~np.isfinite(x), 0, (bits >> 52 & 2047) - 1022 - 64 * is_tiny)
+    return _ldexp(x, -exponent), exponent.astype(np.int32)
+
+
+def _gcd(a: Any, b: Any) -> Any:
+    def step(pair: tuple[Any, Any]) -> tuple[Any, Any]:
+        a, b = pair
+        return _where(b == 0, a, b), a % b  # which is 0 where b is
+
+    return abs(TABLE["while_loop"](lambda pair: pair[1].any(), step, (a, b))[0])
+
+
+def _bitwise_count(x: Any) -> Any:
+    n = abs(x).astype(f"u{x.itemsize}").astype(UINT64)
+    for width in (1, 2, 4, 8, 16, 32):  # each field adds up the counts in its two halves
+        low_halves = (2**64 - 1) // (2**width + 1)
+        n = (n & low_halves) + (n >> width & low_halves)
+    return n.astype(np.uint8)
+
+
 _COMPOSITES: dict[np.ufunc, Rule] = {
     np.positive: lambda x: x,
     np.conjugate: complexes.conjugate,
@@ -92,13 +118,19 @@ _COMPOSITES: dict[np.ufunc, Rule] = {
     np.nextafter: _nextafter,
     np.modf: lambda x: (np.copysign(_where(np.isinf(x), 0, x - np.trunc(x)), x), np.trunc(x)),
     np.ldexp: _ldexp,
+    np.frexp: _frexp,
+    np.gcd: _gcd,
+    np.lcm: lambda a, b: abs(a // _gcd(a, b) * b),
+    np.bitwise_count: _bitwise_count,
     np.divmod: lambda a, b: (a // b, a % b),
     **dict.fromkeys((np.deg2rad, np.radians), lambda x: x * (math.pi / 180)),
     **dict.fromkeys((np.rad2deg, np.degrees), lambda x: x * (180 / math.pi)),
 }
 
 
-def loop_dtypes(ufunc: np.ufunc, operands: list[Any], dtype: Any) -> list[DType]:
+def loop_dtypes(
+    ufunc: np.ufunc, operands: list[Any], dtype: Any, casting: Any = "same_kind"
+) -> list[DType]:
     """The dtypes to which NumPy would cast the operands."""
     given = [BOOL if (kind := kind_of(x)) is bool else kind or x.dtype for x in operands]
     fixed = (
@@ -107,20 +139,20 @@ def loop_dtypes(ufunc: np.ufunc, operands: list[Any], dtype: Any) -> list[DType]
         else {"signature": (None,) * ufunc.nin + (dtypes.of(dtype),) * ufunc.nout}
     )
     try:
-        loop = ufunc.resolve_dtypes((*given, *[None] * ufunc.nout), **fixed)  # type: ignore[arg-type]
+        loop = ufunc.resolve_dtypes((*given, *[None] * ufunc.nout), casting=casting, **fixed)  # type: ignore[arg-type]
     except TypeError as error:
         raise InvalidType(str(error)) from None
     return [dtypes.of(x) for x in loop[: ufunc.nin]]
 
 
-def _apply(ufunc: np.ufunc, rule: Rule, *inputs: Any, dtype: Any = None) -> Any:
+def _apply(ufunc: np.ufunc, rule: Rule, *inputs: Any, dtype: Any, casting: Any) -> Any:
     operands = [*map(operand, inputs)]
     name = ufunc.__name__
     if name in _COMPARISONS and all(_is_integer(x) for x in operands):
         return _compare_integers(ufunc, *operands)
     if name.startswith("logical"):
         operands = [cast(tensor(x), BOOL) for x in operands]
-    loop = loop_dtypes(ufunc, operands, dtype)
+    loop = loop_dtypes(ufunc, operands, dtype, casting)
     if ufunc is np.power and type(exponent := inputs[1]) in (int, float):
         if loop[0].kind == "i" and exponent < 0:
             raise InvalidValue("integers to negative integer powers are not allowed")
@@ -155,8 +187,14 @@ def _compare_integers(ufunc: np.ufunc, *operands: Any) -> Tensor:
 
 
 def _register(ufunc: np.ufunc, rule: Rule) -> None:
-    def lowering(*inputs: Any, dtype: Any = None, order: Any = None, subok: Any = None) -> Any:
-        return _apply(ufunc, rule, *inputs, dtype=dtype)
+    def lowering(
+        *inputs: Any,
+        dtype: Any = None,
+        casting: Any = "same_kind",
+        order: Any = None,
+        subok: Any = None,
+    ) -> Any:
+        return _apply(ufunc, rule, *inputs, dtype=dtype, casting=casting)
 
     lowers(ufunc, numbers=ufunc is not np.power, is_ufunc=True)(lowering)
 
@@ -167,10 +205,8 @@ for _ufunc, _rule in _COMPOSITES.items():
     _register(_ufunc, _rule)
 
 
-@lowers(np.where, numbers=True)
+@lowers("where", numbers=True)
 def where(condition: Any, *choices: Any) -> Tensor:
-    if not choices:
-        raise NeedsValue("the shape of np.where(mask) depends on values; use np.where(mask, a, b)")
     if len(choices) != 2:
         raise InvalidValue("either both or neither of x and y should be given")
     a, b = map(operand, choices)
@@ -178,6 +214,9 @@ def where(condition: Any, *choices: Any) -> Tensor:
     return bind(
         "where", *broadcast_all([tensor(condition, BOOL), tensor(a, dtype), tensor(b, dtype)])
     )
+
+
+TABLE[np.where] = lambda *args: TABLE["where" if len(args) > 1 else "where_true"](*args)
 
 
 @lowers(np.clip, numbers=True)
@@ -227,7 +266,42 @@ def _isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool
     return close | (np.isnan(a) & np.isnan(b)) if equal_nan else close
 
 
+@lowers(np.allclose)
+def _allclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Any:
+    return _isclose(a, b, rtol, atol, equal_nan).all()
+
+
+@lowers(np.array_equal)
+def _array_equal(a1: Any, a2: Any, equal_nan: Any = False) -> Any:
+    a, b = tensor(a1), tensor(a2)
+    if a.ndim != b.ndim or any(m != n for m, n in zip(a.shape, b.shape, strict=True)):
+        return tensor(False)
+    return ((a == b) | (np.isnan(a) & np.isnan(b)) if equal_nan else a == b).all()
+
+
+lowers(np.isposinf)(lambda x: np.isinf(x) & ~np.signbit(x))
+lowers(np.isneginf)(lambda x: np.isinf(x) & np.signbit(x))
+lowers(np.fix)(lambda x: np.trunc(x))
+
+
+@lowers(np.sinc)
+def _sinc(x: Any) -> Any:
+    """A series near 0, where the quotient's derivatives would cancel."""
+    y = math.pi * tensor(x)
+    series = 1 - y * y / 6 * (1 - y * y / 20 * (1 - y * y / 42 * (1 - y * y / 72)))
+    return _where(abs(y) < 0.1, series, np.sin(y) / y)
+
+
 @lowers(np.nan_to_num)
+def _nan_to_num_or_store(
+    x: Any, copy: Any = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None
+) -> Any:
+    result = _nan_to_num(x, nan=nan, posinf=posinf, neginf=neginf)
+    if not copy and isinstance(x, Tensor):
+        write(x, result)
+    return result
+
+
 def _nan_to_num(x: Any, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Any:
     x = tensor(x)
     if x.dtype.kind == "c":
@@ -235,9 +309,9 @@ def _nan_to_num(x: Any, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = Non
             _nan_to_num(part, nan=nan, posinf=posinf, neginf=neginf) for part in complexes.parts(x)
         )
         return bind("complex", *parts)
-    if x.dtype.kind != "f":
+    if not dtypes.is_inexact(x.dtype):
         return x
-    top = float(np.finfo(x.dtype).max)
+    top = float(dtypes.finfo(x.dtype).max)
     fixed = where(x == math.inf, top if posinf is None else posinf, x)
     fixed = where(x == -math.inf, -top if neginf is None else neginf, fixed)
     return cast(where(np.isnan(x), nan, fixed), x.dtype)
@@ -246,6 +320,12 @@ def _nan_to_num(x: Any, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = Non
 @lowers(np.astype, view=lambda x, dtype, copy=True: not copy and x.dtype == dtypes.of(dtype))
 def _astype(x: Any, dtype: Any, copy: bool = True) -> Tensor:
     return cast(tensor(x), dtypes.of(dtype))
+
+
+@lowers("view", view=True)
+def _view(x: Tensor, dtype: Any) -> Tensor:
+    same = dtype is None or dtypes.of(dtype) == x.dtype
+    return x if same else bind("bitcast", x, dtype=dtypes.of(dtype))
 
 
 @lowers("stop_gradient")

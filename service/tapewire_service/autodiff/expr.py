@@ -53,6 +53,9 @@ class Expr:
     __truediv__, __rtruediv__ = _binary("divide"), _binary("divide", reflected=True)
     __and__, __or__ = _binary("logical_and"), _binary("logical_or")
 
+    def __matmul__(self, other: Expr) -> Expr:
+        return apply("matmul", self, other, chain=0)
+
     def __neg__(self) -> Expr:
         return apply("negative", self)
 

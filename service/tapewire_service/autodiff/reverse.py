@@ -11,16 +11,25 @@ from tapewire.ir.graph import Graph, Node
 from tapewire_service.autodiff.branches import BRANCH_RULES
 from tapewire_service.autodiff.elementwise import ELEMENTWISE_RULES
 from tapewire_service.autodiff.expr import Expr, Step
+from tapewire_service.autodiff.fourier import FOURIER_RULES
+from tapewire_service.autodiff.linalg import LINALG_RULES
 from tapewire_service.autodiff.loops import add_stacks, pull_loop
 from tapewire_service.autodiff.structural import JOINT_RULES, STRUCTURAL_RULES
 from tapewire_service.rewrite.hoist import add_loop
 
-RULES = {**ELEMENTWISE_RULES, **STRUCTURAL_RULES}
+RULES = {**ELEMENTWISE_RULES, **STRUCTURAL_RULES, **FOURIER_RULES}
 NESTED_RULES = {**BRANCH_RULES, **dict.fromkeys(LOOPS, pull_loop)}
 
 
-def _pull(node: Node, g: Expr, positions: Sequence[int]) -> list[tuple[int, str]]:
-    values = [Expr(g.builder, name) for name in (*node.outputs, *node.inputs)]
+def _pull(
+    builder: Builder, node: Node, cotangents: Mapping[int, str], positions: Sequence[int]
+) -> list[tuple[int, str]]:
+    values = [Expr(builder, name) for name in (*node.outputs, *node.inputs)]
+    gs, count = {j: Expr(builder, name) for j, name in cotangents.items()}, len(node.outputs)
+    if node.op in LINALG_RULES:
+        every = LINALG_RULES[node.op](gs, values[:count], *values[count:], **node.attrs)
+        return [(i, every[i].name) for i in positions]
+    g = gs[0]
     if node.op in JOINT_RULES:
         every = JOINT_RULES[node.op](g, *values, **node.attrs)
         return [(i, every[i].name) for i in positions]
@@ -66,7 +75,7 @@ def sweep(
             if node.op in NESTED_RULES:
                 found = NESTED_RULES[node.op](Step(builder, at, given, wanted, joint))
             else:
-                found = _pull(node, Expr(builder, given[0]), wanted)
+                found = _pull(builder, node, given, wanted)
             for i, g in found:
                 receive(node.inputs[i], g)
     return [cotangents.get(name) or Expr(builder, name).full(0).name for name in sources]

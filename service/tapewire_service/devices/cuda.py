@@ -23,9 +23,9 @@ class CudaDevice(Device):
     # Even a lone op is generated, so that it follows NumPy's rules rather than CuPy's.
     policy = Policy(POINTWISE, min_nodes=1, min_elements=0)
 
-    def __init__(self, index: int, cupy: Any, memory_fraction: float) -> None:
+    def __init__(self, index: int, cupy: Any, cupyx: Any, memory_fraction: float) -> None:
         """The pool may take `memory_fraction` of what is free on the card now."""
-        self.xp, self._index = cupy, index
+        self.xp, self._errstate, self._index = cupy, cupyx.errstate, index
         self.name = f"gpu:{index}"
         self.description = cupy.cuda.runtime.getDeviceProperties(index)["name"].decode()
         self._compiled: Lru[Kernel, Any] = Lru(1024)
@@ -38,10 +38,15 @@ class CudaDevice(Device):
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        # CuPy keeps all three per thread. With every use on one stream, the pool may hand out
+        # CuPy keeps all of these per thread. With every use on one stream, the pool may hand out
         # memory again as soon as it is dropped.
         cuda = self.xp.cuda
-        with cuda.Device(self._index), self._stream, cuda.using_allocator(self._pool.malloc):
+        with (
+            cuda.Device(self._index),
+            self._stream,
+            cuda.using_allocator(self._pool.malloc),
+            self._errstate(linalg="raise"),  # else a failed factorization gives garbage
+        ):
             yield
 
     def launchers(self, launches: Sequence[Launch]) -> list[Callable[..., None]]:

@@ -44,7 +44,7 @@ def open_devices(names: Sequence[str], kernel_cache: Path, gpu_memory: float) ->
         if name.startswith("cpu"):
             devices.append(CpuDevice(index, kernel_cache))
         elif index < count:
-            devices.append(CudaDevice(index, cupy, gpu_memory))
+            devices.append(CudaDevice(index, cupy, importlib.import_module("cupyx"), gpu_memory))
         else:
             raise NotFound(f"there is no {name}: {reason}")
     return devices

@@ -26,6 +26,8 @@ from tapewire.ir.dtypes import (
 )
 from tapewire.ir.elementwise import ELEMENTWISE
 from tapewire_service.kernels import indexing
+from tapewire_service.kernels.fourier import FOURIER_KERNELS
+from tapewire_service.kernels.linalg import LINALG_KERNELS
 from tapewire_service.kernels.threefry import threefry
 from tapewire_service.kernels.updates import IN_PLACE
 
@@ -215,4 +217,6 @@ KERNELS: dict[str, Kernel] = {
     "argmin": _position("argmin"),
     "recurrence": _recurrence,
     "matmul": _matmul,
+    **FOURIER_KERNELS,
+    **LINALG_KERNELS,
 }

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Sequence
 
+from tapewire.ir import fourier, linalg
 from tapewire.ir.builder import Builder
 from tapewire.ir.control import Loop, graphs_of
 from tapewire.ir.elementwise import POINTWISE
@@ -15,6 +16,11 @@ from tapewire_service.rewrite.prune import pick
 _MAY_FAIL = {
     *("gather", "scatter", "scatter_add", "dynamic_slice", "dynamic_update_slice"),
     *("require", "while", "custom_gradient", "check_nan", "print"),
+    *(linalg.OPS.keys() - {"det", "slogdet"}),
+}
+_NEED_SIZES = {
+    *("slice", "update_slice", "windows", "correlate", "max", "min", "argmax", "argmin"),
+    *fourier.OPS,
 }
 
 
@@ -25,16 +31,7 @@ def _is_safe(node: Node, graph: Graph) -> bool:
     ):
         return False
     sizes = [d for x in graph.types_of(node.inputs) for d in x.shape]
-    if node.op in (
-        "slice",
-        "update_slice",
-        "windows",
-        "correlate",
-        "max",
-        "min",
-        "argmax",
-        "argmin",
-    ):
+    if node.op in _NEED_SIZES:
         return all(isinstance(d, int) for d in sizes)  # else a size may break it
     return all(_is_safe(x, g) for g in graphs_of(node).values() for x in g.nodes)
 

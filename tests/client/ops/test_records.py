@@ -73,7 +73,7 @@ def test_gradients_match_finite_differences_on_every_device(device, record):
 
 
 def test_every_numpy_function_in_the_table_has_a_record(session, monkeypatch):
-    unused = {key for key in TABLE if not isinstance(key, str)}
+    unused = {key for key in TABLE if not isinstance(key, str | tuple)}
 
     def noting(key, lowering):
         return lambda *args, **kwargs: (unused.discard(key), lowering(*args, **kwargs))[1]

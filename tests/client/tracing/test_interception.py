@@ -153,3 +153,11 @@ def test_an_array_that_outlives_its_trace_acts_as_an_ndarray():
     assert tw.function(lambda x: x * ramp())(X).tolist() == [0, 2, 6]
     assert type(ramp() + 1) is type(pickle.loads(pickle.dumps(ramp()))) is np.ndarray
     assert (tw.asarray(X) + ramp()).tolist() == tw.function(np.add)(X, ramp()).tolist() == [1, 3, 5]
+
+
+def test_compiled_code_that_the_user_calls_gets_real_ndarrays():
+    def f(x):
+        rng = np.random.default_rng(0)  # its methods call np.empty, with no frame of their own
+        return x * rng.integers([1, 2, 3], 9) + rng.normal(size=3)
+
+    assert_same(tw.function(f)(X), f(X))

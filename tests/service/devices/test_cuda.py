@@ -5,7 +5,7 @@ import pytest
 
 import tapewire as tw
 from tapewire_service.devices import discovery
-from tests.support import cupy_stand_in, nvrtc, servers
+from tests.support import cupy_libraries, cupy_stand_in, nvrtc, servers
 from tests.support.oracles import assert_same
 
 NAN = np.nan
@@ -59,9 +59,13 @@ def test_a_gpu_that_is_not_there_is_an_error(cache_dir):
 @pytest.mark.toolkit
 def test_the_stand_in_offers_only_what_the_installed_cupy_has():
     import cupy
+    import cupyx
     from cupy_backends.cuda.api import runtime
 
-    for owner, table in ((cupy, cupy_stand_in.FUNCTIONS), (cupy.ndarray, cupy_stand_in.METHODS)):
+    tables = [(cupy, cupy_stand_in.FUNCTIONS), (cupy.ndarray, cupy_stand_in.METHODS)]
+    for library, table in cupy_libraries.LIBRARIES.items():
+        tables.append((getattr(cupy, library), {name: row[1] for name, row in table.items()}))
+    for owner, table in tables:
         for name, keywords in table.items():
             member = getattr(owner, name)
             try:
@@ -75,6 +79,7 @@ def test_the_stand_in_offers_only_what_the_installed_cupy_has():
         (stand_in.cuda, cupy.cuda),
         (stand_in.cuda.runtime, runtime),
         (stand_in.add, cupy.add),
+        (stand_in._cupyx, cupyx),
     ):
         assert {x for x in vars(ours) if not hasattr(theirs, x)} == set()
     assert {"malloc", "set_limit"} <= set(dir(cupy.cuda.MemoryPool))

@@ -1,0 +1,157 @@
+"""Sorting, and searching what is sorted. Every sort is stable, which any `kind` allows."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tapewire.core.dispatch import bind, lowers
+from tapewire.core.tensor import Tensor
+from tapewire.core.views import write
+from tapewire.errors import InvalidType, InvalidValue, Unsupported, quote
+from tapewire.ir.dtypes import INT64
+from tapewire.ops import complexes
+from tapewire.ops.basics import (
+    agree,
+    axis_of,
+    broadcast_all,
+    cast,
+    common_dtype,
+    holds_tensors,
+    shape,
+    tensor,
+)
+from tapewire.ops.lanes import flat, one_axis, picked, require
+
+
+def _real_keys(x: Any) -> list[Any]:
+    """Keys that order as `x` does, the weakest first."""
+    if x.dtype.kind != "c":
+        return [x]
+    real, imag = complexes.parts(x)
+    return [imag, real, np.isnan(real) * 2 + np.isnan(imag)]
+
+
+def ordering(keys: Sequence[Tensor], axis: int) -> Any:
+    """The positions that sort by the last key, then by the one before it, and so on."""
+    first, *rest = (part for key in keys for part in _real_keys(key))
+    order = bind("argsort", first, axis=axis)
+    for key in rest:
+        order = picked(order, bind("argsort", picked(key, order, axis), axis=axis), axis)
+    return order
+
+
+def _check_options(kind: Any, order: Any, stable: Any) -> None:
+    if order is not None:
+        raise InvalidValue("cannot specify order when the array has no fields")
+    if kind is not None and stable is not None:
+        raise InvalidValue("`kind` and `stable` cannot be provided at the same time")
+    if kind is not None and str(kind)[:1].lower() not in ("q", "h", "m", "s"):
+        raise InvalidValue(f"sort kind must be 'quick', 'heap' or 'stable', not {quote(kind)}")
+
+
+@lowers(np.argsort)
+def _argsort(
+    a: Any, axis: Any = -1, kind: Any = None, order: Any = None, *, stable: Any = None
+) -> Any:
+    _check_options(kind, order, stable)
+    x, axis = one_axis(a, axis)
+    return ordering([x], axis)
+
+
+@lowers(np.sort)
+def sort(a: Any, axis: Any = -1, kind: Any = None, order: Any = None, *, stable: Any = None) -> Any:
+    _check_options(kind, order, stable)
+    x = flat(a) if axis is None else tensor(a)
+    axis = axis_of(0 if axis is None else axis, x.ndim)
+    return picked(x, ordering([x], axis), axis)
+
+
+@lowers("sort_in_place")
+def _sort_in_place(
+    a: Tensor, axis: Any = -1, kind: Any = None, order: Any = None, *, stable: Any = None
+) -> None:
+    write(a, sort(a, axis_of(axis, a.ndim), kind, order, stable=stable))
+
+
+@lowers(np.lexsort)
+def _lexsort(keys: Any, axis: Any = -1) -> Any:
+    columns = [*map(tensor, keys)]
+    if not columns:
+        raise InvalidType("need a sequence of keys with len > 0 in lexsort")
+    for x in columns:
+        if x.ndim != columns[0].ndim or None in map(agree, shape(x), shape(columns[0])):
+            raise InvalidValue("all keys need to be the same shape")
+    if not columns[0].ndim:
+        return tensor(0, INT64)
+    return ordering(broadcast_all(columns), axis_of(axis, columns[0].ndim))
+
+
+def _partitioned(result: Any, kth: Any, axis: Any, kind: Any) -> Any:
+    """A full sort is a partition about every place, so `kth` has only to be valid."""
+    if kind != "introselect":
+        raise InvalidValue(f"select kind must be 'introselect', not {quote(kind)}")
+    size = result.shape[axis_of(0 if axis is None else axis, result.ndim)]
+    places = tensor(kth) if holds_tensors(kth) or type(size) is not int else np.asarray(kth)
+    if places.dtype.kind not in "iu":
+        raise InvalidType("partition index must be integer")
+    fits = ((places >= -size) & (places < size)) | (result.size == 0)
+    if isinstance(fits, Tensor):
+        return require(fits, result, "kth is out of bounds")
+    if not fits.all():
+        raise InvalidValue(f"kth {quote(kth)} is out of bounds for an axis of size {size}")
+    return result
+
+
+@lowers(np.partition)
+def _partition(
+    a: Any, kth: Any, axis: Any = -1, kind: Any = "introselect", order: Any = None
+) -> Any:
+    return _partitioned(sort(a, axis, order=order), kth, axis, kind)
+
+
+@lowers(np.argpartition)
+def _argpartition(
+    a: Any, kth: Any, axis: Any = -1, kind: Any = "introselect", order: Any = None
+) -> Any:
+    return _partitioned(_argsort(a, axis, order=order), kth, axis, kind)
+
+
+@lowers("partition_in_place")
+def _partition_in_place(
+    a: Tensor, kth: Any, axis: Any = -1, kind: Any = "introselect", order: Any = None
+) -> None:
+    write(a, _partition(a, kth, axis_of(axis, a.ndim), kind, order))
+
+
+@lowers(np.searchsorted, numbers=True)
+def searchsorted(a: Any, v: Any, side: Any = "left", sorter: Any = None) -> Any:
+    edges, x = tensor(a), tensor(v)
+    if side not in ("left", "right"):
+        raise InvalidValue(f"side must be 'left' or 'right', not {quote(side)}")
+    if sorter is not None:
+        order = tensor(sorter)
+        if order.dtype.kind not in "iu" or order.ndim != 1 or edges.ndim != 1:
+            raise InvalidType("sorter must be a vector of integers, and sort a vector")
+        if agree(shape(order)[0], shape(edges)[0]) is None:
+            raise InvalidValue("sorter.size must equal a.size")
+        edges = edges[order]
+    common = common_dtype(edges, x)
+    if common.kind == "c":
+        raise Unsupported("numpy.searchsorted of complex numbers is not supported; search one part")
+    return bind("searchsorted", cast(edges, common), cast(x, common), right=side == "right")
+
+
+@lowers(np.digitize, numbers=True)
+def _digitize(x: Any, bins: Any, right: Any = False) -> Any:
+    x, edges = tensor(x), tensor(bins)
+    if x.dtype.kind == "c":
+        raise InvalidType("x may not be complex")
+    if edges.ndim != 1:
+        raise InvalidValue(f"bins must be a vector, not {edges._type}")
+    rises, falls = (edges[1:] > edges[:-1]).any(), (edges[1:] < edges[:-1]).any()
+    edges = require(~(rises & falls), edges, "bins must be monotonically increasing or decreasing")
+    found = searchsorted(np.where(falls, edges[::-1], edges), x, "left" if right else "right")
+    return np.where(falls, edges.shape[0] - found, found)

@@ -1,0 +1,22 @@
+"""Kernels of the Fourier transforms: pocketfft or cuFFT, with no normalization."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+
+def _irfft(xp: Any, x: Any, axis: int, size: int) -> Any:
+    if xp.__name__ != "numpy":  # NumPy ignores these parts, and cuFFT needs them to be zero
+        x = x.copy()
+        for place in {0, 0 if size % 2 else size // 2}:
+            x.imag[(*[slice(None)] * axis, place)] = 0
+    return xp.fft.irfft(x, size, axis, norm="forward")
+
+
+FOURIER_KERNELS: dict[str, Callable[..., Any]] = {
+    "fft": lambda xp, x, axis: xp.fft.fft(x, axis=axis),
+    "ifft": lambda xp, x, axis: xp.fft.ifft(x, axis=axis, norm="forward"),
+    "rfft": lambda xp, x, axis: xp.fft.rfft(x, axis=axis),
+    "irfft": _irfft,
+}
