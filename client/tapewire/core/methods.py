@@ -58,7 +58,6 @@ class ArrayMethods(NDArrayOperatorsMixin):
     __array_ufunc__ = table.array_ufunc
     __array_function__ = table.array_function
 
-    __array_namespace__ = _method("__array_namespace__")
     __getitem__, __setitem__ = _method("getitem"), _method("setitem")
     __iadd__, __isub__, __imul__ = map(_in_place, (np.add, np.subtract, np.multiply))
     __itruediv__, __ifloordiv__, __imod__ = map(_in_place, (np.divide, np.floor_divide, np.mod))
@@ -89,6 +88,10 @@ class ArrayMethods(NDArrayOperatorsMixin):
         # NumPy's operator squares where it can, which for bools gives another dtype.
         squares = self.dtype.kind == "b" and isinstance(other, int) and other == 2
         return np.square(self) if squares else np.power(self, other)
+
+    def __array_namespace__(self, *, api_version: str | None = None) -> Any:
+        """The Python array API standard's functions."""
+        return TABLE["namespace"](api_version)
 
     def __imatmul__(self: Any, other: Any) -> Any:
         return np.matmul(self, other, out=(self,))

@@ -120,10 +120,19 @@ class Tensor(ArrayMethods):
         """As `to`, for the array API standard. It makes no copy on the same device."""
         return self if device is None or device == self.device else self.to(device)
 
-    def __dlpack__(self, *, copy: bool | None = None, **options: Any) -> Any:
+    def __dlpack__(
+        self,
+        *,
+        stream: Any = None,
+        max_version: Any = None,
+        dl_device: Any = None,
+        copy: bool | None = None,
+    ) -> Any:
         if copy is False:
             raise BufferError("a tensor is on a server, so an export of it is always a copy")
-        return self.__array__().__dlpack__(**options)
+        return self.__array__().__dlpack__(
+            stream=stream, max_version=max_version, dl_device=dl_device
+        )
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return 1, 0  # an export is in the host's memory

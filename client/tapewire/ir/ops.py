@@ -320,11 +320,13 @@ def _windows(x: TensorType, axis: int, size: Dim) -> TensorType:
     return TensorType(x.dtype, check_shape((*rest[:axis], count, *rest[axis:], size)))
 
 
-@_op("correlate", 2)
-def _correlate(x: TensorType, weights: TensorType) -> TensorType:
+@_op("correlate", 2, full="bool")
+def _correlate(x: TensorType, weights: TensorType, full: bool) -> TensorType:
     _of_kind(_alike(x, weights, shapes=False), "iuf")
-    if len(x.shape) != 1 or len(weights.shape) != 1 or weights.shape == (0,):
+    if len(x.shape) != 1 or len(weights.shape) != 1 or (0,) in (x.shape, weights.shape):
         raise InvalidValue(f"correlate takes two vectors that are not empty, not {x} and {weights}")
+    if full:
+        return TensorType(x.dtype, check_shape((x.shape[0] + weights.shape[0] - 1,)))
     return TensorType(x.dtype, _windows(x, 0, weights.shape[0]).shape[:1])
 
 

@@ -46,10 +46,10 @@ _members: dict[str, Any] = {
 globals().update(_members)
 
 
-def _namespace(x: object, *, api_version: str | None = None) -> Any:
+def _namespace(api_version: str | None) -> Any:
     if api_version is not None and api_version not in _VERSIONS:
         raise InvalidValue(f"the array API's versions are {_VERSIONS}, not {quote(api_version)}")
     return sys.modules[__name__]
 
 
-TABLE["__array_namespace__"] = _namespace
+TABLE["namespace"] = _namespace

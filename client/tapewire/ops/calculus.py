@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from tapewire.core.dispatch import bind, lowers
-from tapewire.core.tensor import Tensor
 from tapewire.errors import InvalidValue, quote
 from tapewire.ir import dims
 from tapewire.ir.dtypes import BOOL, COMPLEX128, FLOAT64, INT64
@@ -23,7 +22,6 @@ from tapewire.ops.basics import (
     cast,
     check_cast,
     common_dtype,
-    full,
     operand,
     reshape,
     shape,
@@ -142,6 +140,7 @@ def _unwrap(p: Any, discont: Any = None, axis: Any = -1, *, period: Any = 2 * ma
 def _interp(
     x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None, period: Any = None
 ) -> Any:
+    check_cast(common_dtype(tensor(x), tensor(xp)), FLOAT64)
     at: Any = tensor(x, FLOAT64)
     knots: Any = tensor(xp, FLOAT64)
     values: Any = tensor(fp, COMPLEX128 if tensor(fp).dtype.kind == "c" else FLOAT64)
@@ -170,13 +169,13 @@ def _interp(
     return np.where(at > knots[-1], values[-1] if right is None else tensor(right, y.dtype), y)
 
 
-def _sliding(x: Any, weights: Tensor) -> Any:
+def _sliding(x: Any, weights: Any, is_full: bool) -> Any:
     if x.dtype == BOOL:
-        return bind("correlate", cast(x, INT64), cast(weights, INT64)) != 0
+        return _sliding(cast(x, INT64), cast(weights, INT64), is_full) != 0
     if x.dtype.kind != "c":
-        return bind("correlate", x, weights)
-    (a, b), (c, d) = parts(x), parts(weights)
-    return bind("complex", _sliding(a, c) - _sliding(b, d), _sliding(a, d) + _sliding(b, c))
+        return bind("correlate", x, weights, full=is_full)
+    ac, ad, bc, bd = (_sliding(a, b, is_full) for a in parts(x) for b in parts(weights))
+    return bind("complex", ac - bd, ad + bc)
 
 
 def _correlate(is_convolution: bool, a: Any, v: Any, mode: Any = None) -> Any:
@@ -189,17 +188,15 @@ def _correlate(is_convolution: bool, a: Any, v: Any, mode: Any = None) -> Any:
     dtype, (n,), (m,) = common_dtype(x, w), shape(x), shape(w)
     x, w = cast(x, dtype), cast(w[::-1] if is_convolution else conjugate(w), dtype)
     short, long = dims.minimum(n, m), dims.maximum(n, m)
-    # The part of the full result that the mode keeps. NumPy mirrors it if `v` is the longer.
-    start, size = {"full": (0, n + m - 1), "valid": (short - 1, long - short + 1)}.get(
-        mode, (dims.floordiv(short - 1, 2), long)
-    )
-    if mode == "same" and not is_convolution:
+    if mode == "valid" and isinstance(n - m, int):
+        return _sliding(x, w, False) if long == n else _sliding(w, x, False)[::-1]
+    whole = _sliding(x, w, True)
+    if mode != "same":
+        return whole if mode == "full" else along(whole, 0, short - 1, long - short + 1)
+    start = dims.floordiv(short - 1, 2)
+    if not is_convolution:  # NumPy mirrors the margins if `v` is the longer
         start = start + dims.minimum(m - short, 1) * (short - 1 - 2 * start)
-    if isinstance(gap := m - n, int) and gap > 0:  # so that the shorter one slides
-        x, w, n, m = w[::-1], x[::-1], m, n
-    margins = m - 1 - start, start + size - n
-    padded = np.concatenate([full(margins[:1], 0, dtype), x, full(margins[1:], 0, dtype)])
-    return _sliding(padded, reshape(w, (m,)))
+    return along(whole, 0, start, long)
 
 
 lowers(np.convolve)(partial(_correlate, True))

@@ -19,6 +19,7 @@ from tapewire.ops.basics import (
     agree,
     broadcast,
     cast,
+    check_cast,
     common_dtype,
     full,
     operand,
@@ -53,8 +54,10 @@ def _counts(given: Any, weights: Any, length: Any) -> Any:
     places = require(cast(x, INT64) >= 0, cast(x, INT64), "bincount takes no negative elements")
     why = "in a trace, np.bincount's length is minlength, and a value reaches past it; raise it"
     places = require(places < length, places, why)
-    each = tensor(1, INT64) if weights is None else cast(_weights(weights, x), FLOAT64)
-    return _totals(places, each, dim_of(length))
+    if weights is None:
+        return _totals(places, tensor(1, INT64), dim_of(length))
+    check_cast(tensor(weights).dtype, FLOAT64)
+    return _totals(places, cast(_weights(weights, x), FLOAT64), dim_of(length))
 
 
 def _bincount(x: Any, weights: Any = None, minlength: Any = 0) -> Any:

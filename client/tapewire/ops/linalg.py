@@ -147,8 +147,11 @@ def svdvals(x: Any) -> Any:
 
 def _whole(a: Any, hermitian: Any) -> Any:
     """A Hermitian matrix is given by its lower triangle."""
-    x = matrices(a)
-    return np.tril(squared(x)) + conjugate(np.tril(squared(x), -1).mT) if hermitian else x
+    if not hermitian:
+        return matrices(a)
+    x = _square(a)
+    below = np.tril(x, -1)
+    return below + conjugate(below.mT) + np.triu(np.tril(x.real))
 
 
 @lowers(np.linalg.svd)

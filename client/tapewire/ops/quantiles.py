@@ -12,7 +12,7 @@ import numpy as np
 
 from tapewire.core.scalars import kind_of
 from tapewire.core.tensor import Tensor
-from tapewire.errors import InvalidType, InvalidValue, Unsupported, quote
+from tapewire.errors import InvalidIndex, InvalidType, InvalidValue, Unsupported, quote
 from tapewire.ir import dtypes
 from tapewire.ir.dtypes import FLOAT64, INT64
 from tapewire.ops.basics import axes_of, cast, full, reshape, shape, tensor
@@ -113,6 +113,8 @@ def _quantile(
     part: Any = tensor(q, FLOAT64) / top
     part = require((part >= 0) & (part <= 1), part, f"{name} takes q in the range [0, {top}]")
     rows = _Sorted(x, axis, name.startswith("nan"))
+    if not name.startswith("nan"):
+        part = require(rows.count > 0, part, f"an empty axis has no {name}", InvalidIndex)
     part = reshape(part, shape(part) + (1,) * rows.count.ndim)
     place = _PLACES[method](rows.count, part)
     place = np.where(place < 0, 0, np.where(place > rows.count - 1, rows.count - 1, place))

@@ -16,7 +16,8 @@ from tapewire.errors import Unsupported
 from tapewire.ops.basics import broadcast_all, operand, tensor
 
 _RULES: dict[str, Callable[..., Any]] = {
-    **{name: partial(bind, name) for name in ("erf", "erfc", "gammaln")},
+    **{name: partial(bind, name) for name in ("erf", "erfc")},
+    "gammaln": lambda x: np.where(x == -math.inf, x, bind("gammaln", x)),
     "expit": lambda x: _expit(x),
     "log_expit": lambda x: -np.logaddexp(0, -x),
     "logit": lambda p: np.where(

@@ -113,9 +113,14 @@ def _overlap_add(g: Expr, y: Expr, x: Expr, axis: int, size: Dim) -> Expr:
     return moved.transpose(*_inverse(order))
 
 
-def _correlated(g: Expr, y: Expr, x: Expr, weights: Expr) -> Expr:
-    margin = g.full(0, (weights.shape[0] - 1,))
-    return apply("correlate", apply("concatenate", margin, g, margin, axis=0), _flip(weights))
+def _by_signal(g: Expr, y: Expr, x: Expr, weights: Expr, full: bool) -> Expr:
+    return apply("correlate", g, _flip(weights), full=not full)
+
+
+def _by_weights(g: Expr, y: Expr, x: Expr, weights: Expr, full: bool) -> Expr:
+    if full:
+        return _flip(apply("correlate", g, x, full=False))
+    return apply("correlate", x, g, full=False)
 
 
 def _concatenate(g: Expr, y: Expr, *parts: Expr, axis: int) -> list[Expr]:
@@ -159,7 +164,7 @@ STRUCTURAL_RULES: dict[str, tuple[Rule | None, ...]] = {
     "imag": (lambda g, y, x: apply("complex", g.full(0), g),),
     "complex": (lambda g, y, re, im: g.cast(re.dtype), lambda g, y, re, im: apply("imag", g)),
     "windows": (_overlap_add,),
-    "correlate": (_correlated, lambda g, y, x, weights: apply("correlate", x, g)),
+    "correlate": (_by_signal, _by_weights),
     "require": (None, lambda g, *_, **failure: g),
     "gather": (lambda g, y, x, *at: apply("scatter_add", x.full(0), g, *at),),
     "scatter": (lambda g, y, x, new, *at: apply("scatter", g, new.full(0), *at), _scattered),

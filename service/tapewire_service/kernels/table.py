@@ -73,11 +73,9 @@ def _comparable(x: Any) -> Any:
     return x.astype(accumulator(x.dtype), copy=False)
 
 
-def _correlate(xp: Any, x: Any, weights: Any) -> Any:
-    wide = _wide(x.dtype)
-    return xp.correlate(x.astype(wide, copy=False), weights.astype(wide, copy=False)).astype(
-        x.dtype, copy=False
-    )
+def _correlate(xp: Any, x: Any, weights: Any, full: bool) -> Any:
+    wide = [y.astype(_wide(x.dtype), copy=False) for y in (x, weights)]
+    return xp.correlate(*wide, "full" if full else "valid").astype(x.dtype, copy=False)
 
 
 def _searchsorted(xp: Any, edges: Any, x: Any, right: bool) -> Any:

@@ -97,3 +97,36 @@ def test_a_write_whose_outcome_depends_on_layout_is_refused(session):
     assert f(np.zeros((2, 3))).numpy()[0, 0] == 9
     with pytest.raises(tw.TraceError, match="layout"):
         f(np.zeros((3, 2)).T)
+
+
+@pytest.mark.parametrize(
+    ("f", "kind"),
+    [
+        (lambda x: np.average(x, weights=x - x), ZeroDivisionError),
+        (lambda x: np.quantile(x, x[2]), ValueError),
+        (lambda x: np.quantile(x[:0], 0.5, method="lower"), IndexError),
+        (lambda x: np.nanargmax(x * np.nan), ValueError),
+        (lambda x: np.histogram(x * np.inf), ValueError),
+        (lambda x: np.histogram(x, x[::-1]), ValueError),
+        (lambda x: np.bincount(-x.astype(int), minlength=3), ValueError),
+        (lambda x: np.digitize(x, x % 2), ValueError),
+        (lambda x: np.choose(x.astype(int), [x, x]), ValueError),
+        (lambda x: np.unravel_index(x.astype(int), (1, 2)), ValueError),
+        (lambda x: np.delete(x, x.argmax() + 1), IndexError),
+        (lambda x: np.interp(x * 1j, x, x), TypeError),
+        (lambda x: np.diagonal(np.outer(x, x)).fill(0), ValueError),
+        (lambda x: np.einsum("i,i", x, x[1:]), ValueError),
+    ],
+)
+def test_values_that_numpy_refuses_are_refused(session, f, kind):
+    x = np.array([1.0, 2.0, 3.0])
+    with pytest.raises(kind):
+        f(x)
+    with pytest.raises(kind) as caught:
+        tw.wait(tw.function(f)(x))
+    assert isinstance(caught.value, tw.InvalidArgument)
+
+
+def test_a_traced_bincount_never_drops_a_value_past_its_minlength(session):
+    with pytest.raises(ValueError, match="minlength"):
+        tw.wait(tw.function(lambda x: np.bincount(x, minlength=3))(np.array([0, 3])))

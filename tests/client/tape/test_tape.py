@@ -153,6 +153,16 @@ def test_a_pullback_gives_a_tuple_and_may_be_called_again(run):
         (lambda a, b: (a * b).sum(), [[[1], [2]], [1, 2, 3]], [[6], [6]]),
         (lambda b, a: (a * b).sum(), [[1, 2, 3], [[1], [2]]], [3, 3, 3]),
         (lambda x: x * np.array(7.0), [7], 7),
+        (lambda x: (lambda a, b: a * b**2)(x, x), [2], 12),
+        (lambda x: np.maximum(x, x[::-1])[0] + abs(x).sum(), [[0, 0]], [0.5, 0.5]),
+        (lambda x: np.cumprod(x).sum(), [[2, 0, 3]], [1, 8, 0]),
+        (lambda x: np.sort(x)[0] + np.median(x), [[1, 1, 1]], [1, 1, 0]),
+        (lambda x: np.nanmean(x) + np.nanmax(x), [[1, np.nan, 3]], [0.5, 0, 1.5]),
+        (lambda x: np.sinc(x) + np.linalg.norm(x[None], 3) + abs(x * 1j), [0], 0),
+        (lambda x: np.interp(x, [0, 1, 1, 2], [0, 1, 5, 7]).sum(), [[-1, 0.5, 1.5]], [0, 1, 2]),
+        (lambda x: (x[:, None] @ np.array([[2, np.inf]]))[:, 0].sum(), [[1, 1]], [2, 2]),
+        (lambda x: tw.grad(lambda x: np.where(x > 0, x**0.5, x * x))(x), [-1], 2),
+        (lambda x: tw.grad(lambda x: x * np.exp(x) * x)(x), [0], 2),
     ],
 )
 def test_gradients_at_awkward_points(run, f, args, expected):

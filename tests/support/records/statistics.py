@@ -127,3 +127,6 @@ record("x = np.where(y, np.inf, 1.0) * x; np.isposinf(x), np.isneginf(x)", M, bo
 record(
     "np.add(x, 0.5, out=y, casting='unsafe'); y, np.can_cast(x, int), y.view('u8')", M, ints(3, 4)
 )
+record(
+    "y[0] = np.nan; np.convolve(x, y), np.correlate(y, x, 'same')", real(7), real(4), smooth=False
+)

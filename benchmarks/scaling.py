@@ -1,0 +1,77 @@
+"""Is cost linear in length? Each workload runs at 10,000 and at 100,000, in fresh processes.
+
+Run it with `make bench-scaling`, on Linux. A ratio of 10 is linear.
+"""
+
+import multiprocessing
+import re
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import numpy as np
+
+import tapewire as tw
+
+START = np.array([0.5, 1.0])
+
+
+def step(x):
+    """Eight nodes, counting the two constants and their broadcasts."""
+    return np.sin(x) * 0.999 + x * 0.002
+
+
+def repeated(x, steps):
+    for _ in range(steps):
+        x = step(x)
+    return x
+
+
+def resident_peak():
+    """The peak resident bytes of this process and of its embedded server."""
+    children = " ".join(x.read_text() for x in Path("/proc/self/task").glob("*/children"))
+    texts = [Path(f"/proc/{pid}/status").read_text() for pid in ("self", *children.split())]
+    return sum(1024 * int(re.search(r"VmHWM:\s*(\d+)", text)[1]) for text in texts)
+
+
+def gradient_of_a_while_loop(steps):
+    """Memory is the server's `peak_bytes`."""
+
+    def total(x, count):
+        _, x = tw.while_loop(lambda s: s[0] < count, lambda s: (s[0] + 1, step(s[1])), (0, x))
+        return x.sum()
+
+    with tw.connect() as session:
+        run = tw.function(tw.value_and_grad(total))
+        tw.wait(run(START, np.array(1)))
+        began = time.perf_counter()
+        value, _ = tw.numpy(run(START, np.array(steps)))
+        seconds = time.perf_counter() - began
+        np.testing.assert_allclose(value, repeated(START, steps).sum())
+        return seconds, session.stats()["peak_bytes"]
+
+
+def first_call_of_an_unrolled_loop(nodes):
+    """It is traced, registered, compiled and run. Memory is how much both processes grow."""
+    with tw.connect():
+        tw.wait(tw.asarray(START) + 1)
+        before, began = resident_peak(), time.perf_counter()
+        found = tw.function(repeated)(START, nodes // 8).numpy()
+        seconds = time.perf_counter() - began
+        np.testing.assert_allclose(found, repeated(START, nodes // 8))
+        return seconds, resident_peak() - before
+
+
+def main():
+    context = multiprocessing.get_context("spawn")
+    for workload in (gradient_of_a_while_loop, first_call_of_an_unrolled_loop):
+        with ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
+            (t0, m0), (t1, m1) = pool.map(workload, (10_000, 100_000))
+        print(
+            f"{workload.__name__.replace('_', ' ')}: {t0:.2f} s -> {t1:.2f} s ({t1 / t0:.1f}x), "
+            f"{m0 / 1e6:.2f} MB -> {m1 / 1e6:.2f} MB ({m1 / m0:.1f}x)"
+        )
+
+
+if __name__ == "__main__":
+    main()
