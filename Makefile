@@ -4,13 +4,19 @@ CUDA ?= cuda13
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo examples test lint test-toolkit test-packaging test-gpu
+.PHONY: demo examples docs bench-scaling test lint test-toolkit test-packaging test-gpu
 
 demo: .venv/has-demo
 	$(BIN)/python examples/digits.py
 
 examples: .venv/has-examples
 	$(BIN)/python examples/lynx_hare.py
+
+docs: .venv/has-test
+	$(BIN)/python -m tests.support.supported
+
+bench-scaling: .venv/ready
+	$(BIN)/python benchmarks/scaling.py
 
 test: .venv/has-test
 	$(BIN)/pytest -q

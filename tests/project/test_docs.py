@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 from tapewire.ir import definition
-from tests.support import servers
+from tests.support import servers, supported
 from tests.support.docs import blocks, printed
 from tests.support.servers import ROOT
 
@@ -43,3 +43,7 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
             assert anchor in [x.lower().replace(" ", "-") for x in headings]
+
+
+def test_the_table_of_what_is_supported_is_current():
+    assert supported.PAGE.read_text() == supported.text(), "run `make docs`"
