@@ -12,11 +12,15 @@ from tapewire.core import table
 from tapewire.core.context import context
 from tapewire.core.table import TABLE
 from tapewire.errors import InvalidType, UnsupportedAttribute
+from tapewire.tree import STAND_INS
 
 
 def _method(key: Any) -> Callable[..., Any]:
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return TABLE[key](self, *args, **kwargs)
+        args, kwargs = table.name_out(key, (self, *args), kwargs)
+        # An array that the trace made must see a write to itself, and NumPy's dispatch shows it.
+        function = key if type(kwargs.get("out")) in STAND_INS else TABLE[key]
+        return function(*args, **kwargs)
 
     method.__doc__ = f"As `ndarray.{getattr(key, '__name__', key)}`."
     return method

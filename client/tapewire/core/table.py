@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -20,6 +22,26 @@ def _refuse(name: str) -> Unsupported:
         f"{name} is not supported on Tapewire tensors; write it with functions that are, "
         "or call it outside a trace on `.numpy()`"
     )
+
+
+@functools.cache
+def _from_out(function: Any) -> tuple[int, list[str]]:
+    """The position of NumPy's `out`, and the names of the positional parameters from there on."""
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):
+        return 0, []
+    names = [x.name for x in parameters if x.kind <= x.POSITIONAL_OR_KEYWORD]
+    return (at := names.index("out"), names[at:]) if "out" in names else (0, [])
+
+
+def name_out(function: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    """The same call, with an `out` that was given by position given by name."""
+    at, names = _from_out(function)
+    moved = dict(zip(names, args[at:], strict=False))
+    if not moved or len(moved) < len(args) - at or not moved.keys().isdisjoint(kwargs):
+        return args, kwargs
+    return args[:at], moved | kwargs
 
 
 def array_ufunc(self: object, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
@@ -42,4 +64,5 @@ def array_function(
     found = TABLE.get(function)
     if found is None:
         raise _refuse(f"{function.__module__}.{function.__name__}")
+    args, kwargs = name_out(function, args, kwargs)
     return found(*args, **kwargs)

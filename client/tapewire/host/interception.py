@@ -28,7 +28,7 @@ from tapewire.core.dispatch import bind
 from tapewire.core.numbers import Number
 from tapewire.core.scalars import Scalar
 from tapewire.core.sizes import Weak
-from tapewire.core.table import TABLE, array_function
+from tapewire.core.table import TABLE, array_function, name_out
 from tapewire.core.tensor import Tensor
 from tapewire.core.trace import Trace, identity
 from tapewire.errors import TraceError
@@ -89,8 +89,9 @@ def _forwarding(name: str) -> Callable[..., Any]:
         is_open = (
             name == "__getitem__" and self._memory.is_ours() and _holds_traced(_resolved(args))
         )
+        args, kwargs = name_out(getattr(np, name, None), (self, *args), kwargs)
         written = self if is_open or name in _WRITING_METHODS else kwargs.get("out")
-        return _apply(method, (self, *args), kwargs, written)
+        return _apply(method, args, kwargs, written)
 
     return forward
 
@@ -241,6 +242,7 @@ def _numpy(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
             return array_function(None, function, (), args, kwargs)
         return function(*args, **kwargs)
 
+    args, kwargs = name_out(function, args, kwargs)
     written = args[0] if args and function in _WRITING_FUNCTIONS else kwargs.get("out")
     return _apply(dispatch, args, kwargs, written)
 

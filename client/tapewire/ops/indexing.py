@@ -112,7 +112,8 @@ def _check_bounds(at: Dim, size: Dim, axis: int) -> None:
 
 
 def _true_positions(mask: Any, sizes: Shape, axis: int) -> tuple[Any, ...]:
-    if (tuple(mask._type.shape) if isinstance(mask, Tensor) else mask.shape) != sizes:
+    own = mask._type.shape if isinstance(mask, Tensor) else mask.shape
+    if any(n not in (size, 0) for n, size in zip(own, sizes, strict=True)):
         raise InvalidIndex(
             f"a boolean index of shape {mask.shape} does not match {sizes} at axis {axis}"
         )

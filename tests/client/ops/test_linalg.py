@@ -41,9 +41,7 @@ def test_a_singular_matrix_that_is_masked_out_does_no_harm(device):
     assert_same(tw.grad(f)(np.array([SINGULAR, np.eye(2)])), np.array([0 * SINGULAR, np.eye(2)]))
 
 
-@pytest.mark.parametrize(
-    "f", [np.linalg.pinv, lambda a: np.linalg.lstsq(a, np.arange(3.0))[0]]
-)
+@pytest.mark.parametrize("f", [np.linalg.pinv, lambda a: np.linalg.lstsq(a, np.arange(3.0))[0]])
 def test_equal_singular_values_do_not_trouble_what_needs_no_vectors(session, f):
     check_gradients(f, [np.array([[0.6, -0.8], [0.8, 0.6], [0, 0]])])
 

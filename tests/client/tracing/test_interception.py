@@ -72,7 +72,19 @@ def at_a_traced_row(x):
     return out, before
 
 
-@pytest.mark.parametrize("f", [filled, derived, known, listed, imported, at_a_traced_row])
+def given_as_out(x):
+    a, b, c, d = np.empty(3), np.empty(3), np.empty(3), np.empty((1, 3))
+    np.dot(np.outer(x, x), x, a)
+    x.clip(1.5, 2.5, b)
+    x.cumsum(out=c)
+    np.ones((2, 3)).sum(0, None, d, True)
+    d *= x
+    return a, b, c, d
+
+
+@pytest.mark.parametrize(
+    "f", [filled, derived, known, listed, imported, at_a_traced_row, given_as_out]
+)
 def test_arrays_that_the_function_makes_take_traced_values(f):
     assert_same(tw.function(f)(X), f(X))
     check_gradients(tw.function(f), [X], oracle=f)
