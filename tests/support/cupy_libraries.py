@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+from types import SimpleNamespace
 
 import numpy as np
 
@@ -15,6 +16,9 @@ def errstate(*, linalg):
         yield
     finally:
         _on_failure.reset(token)
+
+
+CUPYX = SimpleNamespace(errstate=errstate)
 
 
 def _solver(name):

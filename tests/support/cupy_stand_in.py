@@ -275,5 +275,4 @@ def module(cache, cards=1, inspect_source=None):
     names["lib"] = SimpleNamespace(stride_tricks=SimpleNamespace(sliding_window_view=windows))
     for library, table in cupy_libraries.LIBRARIES.items():
         names[library] = SimpleNamespace(**{k: partial(_call, *row) for k, row in table.items()})
-    names["_cupyx"] = SimpleNamespace(errstate=cupy_libraries.errstate)
     return SimpleNamespace(__name__="cupy", cuda=cuda, RawKernel=RawKernel, **names)

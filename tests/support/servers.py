@@ -12,6 +12,7 @@ from unittest import mock
 
 from tapewire_service.server import Server
 from tapewire_service.settings import Settings
+from tests.support.cupy_libraries import CUPYX
 
 ROOT = Path(__file__).parents[2]
 COMMAND = str(Path(sys.executable).with_name("tapewire"))
@@ -26,7 +27,7 @@ def in_thread(cupy=None, **settings):
         else contextlib.nullcontext() as loader
     ):
         if cupy:
-            loader.import_module.side_effect = {"cupy": cupy, "cupyx": cupy._cupyx}.get
+            loader.import_module.side_effect = {"cupy": cupy, "cupyx": CUPYX}.get
         server = Server(Settings(port=0, **settings), lambda _: ready.set())
     thread = threading.Thread(target=server.serve_forever, daemon=True)
     thread.start()

@@ -79,7 +79,7 @@ def test_the_stand_in_offers_only_what_the_installed_cupy_has():
         (stand_in.cuda, cupy.cuda),
         (stand_in.cuda.runtime, runtime),
         (stand_in.add, cupy.add),
-        (stand_in._cupyx, cupyx),
+        (cupy_libraries.CUPYX, cupyx),
     ):
         assert {x for x in vars(ours) if not hasattr(theirs, x)} == set()
     assert {"malloc", "set_limit"} <= set(dir(cupy.cuda.MemoryPool))
