@@ -17,9 +17,10 @@ from tapewire.core.tensor import Tensor
 from tapewire.errors import InvalidType, InvalidValue
 from tapewire.ir import dims, dtypes
 from tapewire.ir.dims import Shape
-from tapewire.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT64, UINT64, DType
+from tapewire.ir.dtypes import BOOL, FLOAT64, INT64, UINT64, DType
 from tapewire.ops import basics
 from tapewire.ops.basics import as_shape, axis_of, broadcast, cast, iota, reshape, shape, tensor
+from tapewire.ops.lanes import require
 from tapewire.ops.shapes import moveaxis
 from tapewire.variable import Variable
 
@@ -115,13 +116,9 @@ def _shape(size: Any, *parameters: Tensor) -> Shape:
 
 def _gaussian(state: Any, size: Shape, dtype: DType) -> Any:
     """By Box and Muller's transform."""
-    working = FLOAT32 if dtype in dtypes.HALVES else dtype
+    working = dtypes.accumulator(dtype)
     radius = np.sqrt(-2 * np.log(1 - _unit(state, size, working)))
     return tensor(radius * np.cos(2 * math.pi * _unit(state, size, working)), dtype)
-
-
-def _checked(x: Any, is_valid: Any, message: str) -> Any:
-    return bind("require", tensor(is_valid).all(), x, error=InvalidValue.__name__, message=message)
 
 
 @_lowering
@@ -143,7 +140,7 @@ def _standard_normal(state: Any, size: Any, dtype: Any) -> Any:
 @_lowering
 def _normal(state: Any, loc: Any, scale: Any, size: Any) -> Any:
     loc, scale = tensor(loc, FLOAT64), tensor(scale, FLOAT64)
-    scale = _checked(scale, ~(scale < 0), "a normal's scale cannot be negative")
+    scale = require(~(scale < 0), scale, "a normal's scale cannot be negative")
     return loc + scale * _gaussian(state, _shape(size, loc, scale), FLOAT64)
 
 
@@ -172,7 +169,7 @@ def _integers(state: Any, low: Any, high: Any, size: Any, dtype: Any, endpoint: 
     top = top - int(is_open)
     is_valid = is_valid & (low >= limits.min) & (top <= (1 if dtype == BOOL else limits.max))
     span = cast(top, UINT64) - cast(low, UINT64) + 1
-    span = _checked(span, is_valid, f"the range of integers is empty, or does not fit {dtype}")
+    span = require(is_valid, span, f"the range of integers is empty, or does not fit {dtype}")
     upper, lower = (_bits(state, _shape(size, low, top)) for _ in range(2))
     rest = upper * span
     offset = _high_half(upper, span) + (rest + _high_half(lower, span) < rest)
@@ -195,6 +192,6 @@ def _categorical(state: Any, logits: Any, axis: Any, size: Any) -> Any:
     """The largest of the logits plus Gumbel noise."""
     scores: Any = moveaxis(tensor(logits, FLOAT64), axis, -1)
     best = scores.max(axis=-1)
-    best = _checked(best, best > -math.inf, "each row of logits needs one above -inf, and no NaN")
+    best = require(best > -math.inf, best, "each row of logits needs one above -inf, and no NaN")
     noise = -np.log(-np.log(_unit(state, (*_shape(size, best), shape(scores)[-1]))))
     return (scores - np.where(np.isinf(best), 0, best)[..., None] + noise).argmax(axis=-1)

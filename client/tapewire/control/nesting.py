@@ -15,7 +15,7 @@ from tapewire.core.staging import stage
 from tapewire.core.tensor import Tensor
 from tapewire.core.trace import Source, Trace, identity
 from tapewire.errors import TraceError
-from tapewire.ir.graph import Graph, live_nodes
+from tapewire.ir.graph import Graph, live_nodes, names_read
 from tapewire.ir.types import TensorType
 from tapewire.ops.creation import asarray
 
@@ -50,11 +50,7 @@ class Captures:
         self.changed: list[Tensor] = [x for key, x in outer.items() if key in keys]
         read = set()
         for trace, names in zip(traces, results, strict=True):
-            outputs = [*names, *self.finals(trace)]
-            used = {
-                *outputs,
-                *(x for n in live_nodes(trace.builder.nodes, outputs) for x in n.inputs),
-            }
+            used = names_read(trace.builder.nodes, [*names, *self.finals(trace)])
             read |= {key for key, shadow in trace.shadows.items() if shadow.input in used}
         self.read: list[Tensor] = [x for key, x in outer.items() if key in read - keys]
         roots = [identity(views.root(x)) for x in (*self.changed, *self.read)]

@@ -12,13 +12,13 @@ from tapewire.ir import dims
 from tapewire.ir.dtypes import BOOL
 from tapewire.ir.types import TensorType
 from tapewire.ops.basics import (
-    agree,
     broadcast,
     cast,
     common_dtype,
     operand,
     reshape,
     shape,
+    shapes_agree,
     tensor,
 )
 
@@ -50,8 +50,7 @@ def type_of(x: Any) -> TensorType:
 def fits(x: Any, type_: TensorType) -> bool:
     if not isinstance(x, Tensor):
         return common_dtype(type_, x) == type_.dtype
-    same_rank = x.dtype == type_.dtype and x.ndim == len(type_.shape)
-    return same_rank and None not in map(agree, shape(x), type_.shape)
+    return x.dtype == type_.dtype and shapes_agree(shape(x), type_.shape)
 
 
 def fitted(x: Any, type_: TensorType) -> Tensor:

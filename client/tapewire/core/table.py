@@ -38,10 +38,10 @@ def _from_out(function: Any) -> tuple[int, list[str]]:
 def name_out(function: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
     """The same call, with an `out` that was given by position given by name."""
     at, names = _from_out(function)
-    moved = dict(zip(names, args[at:], strict=False))
-    if not moved or len(moved) < len(args) - at or not moved.keys().isdisjoint(kwargs):
+    if not at < len(args) <= at + len(names):
         return args, kwargs
-    return args[:at], moved | kwargs
+    moved = dict(zip(names, args[at:], strict=False))
+    return (args[:at], moved | kwargs) if moved.keys().isdisjoint(kwargs) else (args, kwargs)
 
 
 def array_ufunc(self: object, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:

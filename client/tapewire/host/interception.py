@@ -323,6 +323,11 @@ def _wrappers() -> dict[ModuleType, dict[str, Any]]:
     return {**found, math: wrapping(math, _math, _MATH)}
 
 
+@functools.cache
+def _wrappers_by_id() -> dict[int, Any]:
+    return {id(x.__wrapped__): x for group in _wrappers().values() for x in group.values()}
+
+
 def _attribute(name: str, wrapper: Any) -> property:
     def get(module: ModuleType) -> Any:
         value, trace = vars(module)[name], context.trace
@@ -351,7 +356,7 @@ _imported: list[tuple[dict[str, Any], str, Any]] = []
 @contextmanager
 def intercepting(read: Iterable[tuple[dict[str, Any], str]] = ()) -> Iterator[None]:
     """`read` has the globals that the function reads, for those from `from numpy import zeros`."""
-    by_id = {id(x.__wrapped__): x for group in _wrappers().values() for x in group.values()}
+    by_id = _wrappers_by_id()
     with _lock:
         _active.append(None)
         for module in _wrappers():

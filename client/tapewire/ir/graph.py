@@ -59,3 +59,8 @@ def live_nodes(
             kept.append(node)
             needed.update(name for name in node.inputs if name not in known)
     return kept[::-1]
+
+
+def names_read(nodes: Sequence[Node], wanted: Sequence[str], given: Iterable[str] = ()) -> set[str]:
+    """`wanted`, and the operands of its live nodes."""
+    return {*wanted, *(x for node in live_nodes(nodes, wanted, given) for x in node.inputs)}

@@ -93,6 +93,10 @@ def agree(a: Dim, b: Dim) -> Dim | None:
     return b if _is_unnamed(a) or dims.is_piecewise(a) else None
 
 
+def shapes_agree(a: Sequence[Dim], b: Sequence[Dim]) -> bool:
+    return len(a) == len(b) and None not in map(agree, a, b)
+
+
 def conform(x: Tensor, axis: int, dim: Dim) -> Tensor:
     return reshape(x, (*shape(x)[:axis], dim, *shape(x)[axis + 1 :]))
 

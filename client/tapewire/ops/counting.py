@@ -16,7 +16,6 @@ from tapewire.ir import dims, dtypes
 from tapewire.ir.dims import Dim
 from tapewire.ir.dtypes import BOOL, FLOAT64, INT64
 from tapewire.ops.basics import (
-    agree,
     broadcast,
     cast,
     check_cast,
@@ -25,6 +24,7 @@ from tapewire.ops.basics import (
     operand,
     reshape,
     shape,
+    shapes_agree,
     tensor,
 )
 from tapewire.ops.lanes import flat, require
@@ -39,7 +39,7 @@ def _totals(places: Tensor, weights: Tensor, size: Dim) -> Any:
 
 def _weights(given: Any, x: Tensor) -> Any:
     w = tensor(given)
-    if w.ndim != x.ndim or None in map(agree, shape(w), shape(x)):
+    if not shapes_agree(shape(w), shape(x)):
         raise InvalidValue(f"the weights, {w._type}, should have the shape of {x._type}")
     return flat(w)
 

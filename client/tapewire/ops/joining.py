@@ -28,6 +28,7 @@ from tapewire.ops.basics import (
     operand,
     reshape,
     shape,
+    shapes_agree,
     tensor,
 )
 from tapewire.ops.indexing import getitem
@@ -61,7 +62,7 @@ def concatenate(
 def _stack(arrays: Any, axis: Any = 0, *, dtype: Any = None, casting: Any = "same_kind") -> Tensor:
     parts = [tensor(x) for x in arrays]
     for x in parts:
-        if x.ndim != parts[0].ndim or None in map(agree, shape(x), shape(parts[0])):
+        if not shapes_agree(shape(x), shape(parts[0])):
             raise InvalidValue(f"cannot stack arrays of shapes {quote([*map(shape, parts)])}")
     return concatenate([expand_dims(x, axis) for x in parts], axis, dtype=dtype, casting=casting)
 

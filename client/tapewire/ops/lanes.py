@@ -12,13 +12,13 @@ from tapewire.core.tensor import Tensor
 from tapewire.errors import InvalidValue, Unsupported
 from tapewire.ir import dims
 from tapewire.ops.basics import (
-    agree,
     axes_of,
     axis_of,
     broadcast_all,
     iota,
     reshape,
     shape,
+    shapes_agree,
     tensor,
     transpose,
 )
@@ -53,7 +53,7 @@ def _storing(function: Callable[..., Any], name: str) -> Callable[..., Any]:
         if not isinstance(out, Tensor):
             raise Unsupported(f"{name} cannot store a tensor's values in an ndarray; drop `out`")
         result = lowering(*args, **kwargs)
-        if result.ndim != out.ndim or None in map(agree, shape(result), shape(out)):
+        if not shapes_agree(shape(result), shape(out)):
             raise InvalidValue(f"{name} gives shape {shape(result)}, but out has {shape(out)}")
         TABLE["store"](out, result, True)
         return out

@@ -15,7 +15,6 @@ from tapewire.core.values import host_array
 from tapewire.core.views import Path, write
 from tapewire.errors import InvalidValue, Unsupported
 from tapewire.ops.basics import (
-    agree,
     as_int,
     broadcast,
     cast,
@@ -25,6 +24,7 @@ from tapewire.ops.basics import (
     operand,
     reshape,
     shape,
+    shapes_agree,
     tensor,
     transpose,
 )
@@ -78,7 +78,7 @@ def _converted(value: Any, target: Tensor, casting: Any = "same_kind") -> Tensor
 @lowers("assign", numbers=True)
 def _assign(variable: Tensor, value: Any, ufunc: np.ufunc | None) -> None:
     new = _converted(value, variable)
-    if new.ndim and (new.ndim != variable.ndim or None in map(agree, shape(new), shape(variable))):
+    if new.ndim and not shapes_agree(shape(new), shape(variable)):
         raise InvalidValue(
             f"cannot assign shape {shape(new)} to a variable of shape {shape(variable)}"
         )

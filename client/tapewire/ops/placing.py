@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -162,9 +163,7 @@ TABLE[np.piecewise] = _piecewise
 def _unravel_index(indices: Any, shape: Any, order: Any = "C") -> Any:
     sizes = [*shape] if isinstance(shape, list | tuple) else [shape]
     rest, found = _within(tensor(indices), 0, "raise"), []
-    total: Any = 1
-    for size in sizes:
-        total = total * size
+    total = math.prod(sizes)
     rest = require((rest >= 0) & (rest < total), rest, "an index is out of bounds for that shape")
     for size in sizes if order == "F" else sizes[::-1]:
         found.append(rest % size)

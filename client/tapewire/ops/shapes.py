@@ -25,6 +25,7 @@ from tapewire.ops.basics import (
     tensor,
     transpose,
 )
+from tapewire.ops.lanes import flat
 
 
 def _is_column_major(order: Any, a: Any) -> bool:
@@ -65,11 +66,8 @@ def _reshape_or_copy(a: Any, shape: Any, order: Any = "C", *, copy: Any = None) 
 TABLE[np.reshape] = _reshape_or_copy
 
 
-@lowers("ravel", view=True)
-@lowers("ravel_copy")
-def _ravel(a: Any) -> Tensor:
-    x = tensor(a)
-    return reshape(x, [dims.product(x._type.shape)])
+lowers("ravel", view=True)(flat)
+lowers("ravel_copy")(flat)
 
 
 def _in_order(key: str, a: Any, order: Any = "C") -> Any:

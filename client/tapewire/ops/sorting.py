@@ -21,6 +21,7 @@ from tapewire.ops.basics import (
     common_dtype,
     holds_tensors,
     shape,
+    shapes_agree,
     tensor,
 )
 from tapewire.ops.lanes import flat, one_axis, picked, require
@@ -82,7 +83,7 @@ def _lexsort(keys: Any, axis: Any = -1) -> Any:
     if not columns:
         raise InvalidType("need a sequence of keys with len > 0 in lexsort")
     for x in columns:
-        if x.ndim != columns[0].ndim or None in map(agree, shape(x), shape(columns[0])):
+        if not shapes_agree(shape(x), shape(columns[0])):
             raise InvalidValue("all keys need to be the same shape")
     if not columns[0].ndim:
         return tensor(0, INT64)

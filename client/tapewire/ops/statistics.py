@@ -10,7 +10,17 @@ from tapewire.core.dispatch import bind, lowers
 from tapewire.errors import InvalidType, InvalidValue, ZeroDivision
 from tapewire.ir import dims, dtypes
 from tapewire.ir.dtypes import FLOAT64
-from tapewire.ops.basics import agree, axes_of, broadcast, cast, reshape, shape, tensor, transpose
+from tapewire.ops.basics import (
+    agree,
+    axes_of,
+    broadcast,
+    cast,
+    reshape,
+    shape,
+    shapes_agree,
+    tensor,
+    transpose,
+)
 from tapewire.ops.complexes import conjugate, parts
 from tapewire.ops.indexing import inverse
 from tapewire.ops.lanes import require
@@ -28,10 +38,10 @@ def _average(
         total = tensor(np.size(x, axes), mean.dtype)
     else:
         w = tensor(weights)
-        if w.ndim != x.ndim or None in map(agree, shape(w), shape(x)):
+        if not shapes_agree(shape(w), shape(x)):
             if axis is None:
                 raise InvalidType("axis must be specified when shapes of a and weights differ")
-            if w.ndim != len(axes) or None in map(agree, shape(w), [shape(x)[i] for i in axes]):
+            if not shapes_agree(shape(w), [shape(x)[i] for i in axes]):
                 raise InvalidValue("the weights' shape must be that of a along the given axis")
             sizes = [dim if i in axes else 1 for i, dim in enumerate(shape(x))]
             w = reshape(transpose(w, inverse(axes)), sizes)

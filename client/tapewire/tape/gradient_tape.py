@@ -14,7 +14,7 @@ from tapewire.core.context import context
 from tapewire.core.tensor import Tensor
 from tapewire.errors import InvalidType, InvalidValue, TraceError, quote
 from tapewire.ir.dtypes import is_inexact
-from tapewire.ops.basics import agree
+from tapewire.ops.basics import shapes_agree
 from tapewire.tape.eager import EagerTape
 from tapewire.tape.traced import TracedTape
 
@@ -138,6 +138,6 @@ def _tensors(values: Any, role: str) -> list[Tensor]:
 
 def _fitting(seed: Any, target: Tensor) -> Any:
     given, wanted = seed._type.shape if isinstance(seed, Tensor) else seed.shape, target._type.shape
-    if len(given) != len(wanted) or None in map(agree, given, wanted):
+    if not shapes_agree(given, wanted):
         raise InvalidValue(f"an output gradient has shape {given}, but its target has {wanted}")
     return seed

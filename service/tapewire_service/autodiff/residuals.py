@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tapewire.ir.control import Loop, is_stack, is_trips
-from tapewire.ir.graph import Graph, live_nodes
+from tapewire.ir.graph import Graph, names_read
 from tapewire.ir.ops import VIEWS
 from tapewire_service.rewrite.hoist import invariants
 
@@ -66,8 +66,7 @@ class Residuals:
         return found
 
     def _read(self, given: Sequence[str]) -> list[str]:
-        nodes = live_nodes(self._graph.nodes, self._graph.outputs, given)
-        read = {*self._graph.outputs, *(x for node in nodes for x in node.inputs)}
+        read = names_read(self._graph.nodes, self._graph.outputs, given)
         return [name for name in given if name in read]
 
     def _is_at_hand(self, name: str) -> bool:

@@ -11,7 +11,7 @@ from tapewire.ir import dims
 from tapewire.ir.connectivity import propagate
 from tapewire.ir.control import walk
 from tapewire.ir.definition import Definition
-from tapewire.ir.graph import Graph, Node, live_nodes
+from tapewire.ir.graph import Graph, Node, names_read
 from tapewire.ir.literal import Constant
 from tapewire_service.autodiff.residuals import FREE
 from tapewire_service.autodiff.reverse import expand, joint
@@ -77,7 +77,7 @@ def _reads(graph: Graph, nodes: Sequence[Node], gradients: Sequence[str]) -> lis
     """The forward values that the backward pass reads, in the order in which they are made."""
     costly = [x for node in nodes[: len(graph.nodes)] if node.op not in FREE for x in node.outputs]
     candidates = [*graph.inputs, *costly]
-    read = {*gradients, *(x for n in live_nodes(nodes, gradients, candidates) for x in n.inputs)}
+    read = names_read(nodes, gradients, candidates)
     if any(node.op == "custom_gradient" for node in walk(graph)):
         read.update(graph.inputs)  # a second derivative may go where the first did not
     return [name for name in candidates if name in read]
