@@ -1,0 +1,1 @@
+"""Tapewire and its peers, side by side. `make bench` runs them."""

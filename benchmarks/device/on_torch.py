@@ -1,0 +1,47 @@
+"""PyTorch eager, in this process, on a card if there is one."""
+
+import torch
+
+from benchmarks.device.workloads import Module
+
+_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+class Contender:
+    xp, servers = Module(torch), ()
+
+    def put(self, array):
+        return torch.tensor(array, device=_DEVICE)
+
+    def get(self, tensor):
+        return tensor.cpu().numpy()
+
+    def wait(self, results):
+        results[0].ravel()[0].item()
+
+    def compile(self, f):
+        return f
+
+    def pull_back(self, f, xs, seeds):
+        xs = [x.detach().requires_grad_() for x in xs]
+        return torch.autograd.grad(f(*xs), xs, seeds)
+
+    def trainer(self):
+        """The transformers library's own model, with no dropout."""
+        import gpt2
+        from transformers import GPT2LMHeadModel
+
+        model = GPT2LMHeadModel.from_pretrained(gpt2.MODEL).eval().to(_DEVICE)
+        optimizer = torch.optim.Adam(model.parameters(), 1e-4)
+
+        def step(tokens):
+            tokens = self.put(tokens)
+            logits = model(tokens[:, :-1], use_cache=False).logits.flatten(0, 1)
+            loss = torch.nn.functional.cross_entropy(logits, tokens[:, 1:].flatten())
+            del logits
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            return loss.detach()
+
+        return step

@@ -1,0 +1,1 @@
+"""A client and a server in two processes, over loopback TCP."""
