@@ -28,7 +28,10 @@ class Contender:
         weights, heads = gpt2.load()
         gpt2.np = jnp  # the same model, on JAX's arrays
         p = {name: jnp.array(weights.pop(name)) for name in [*weights]}
-        state = [{k: (x, jnp.zeros_like(x), jnp.zeros_like(x)) for k, x in p.items()}, jnp.zeros(())]
+        state = [
+            {k: (x, jnp.zeros_like(x), jnp.zeros_like(x)) for k, x in p.items()},
+            jnp.zeros(()),
+        ]
         jax.block_until_ready(state)
 
         @partial(jax.jit, donate_argnums=0)

@@ -37,7 +37,9 @@ def _actions():
 
     def enqueue(body):
         item = body.reshape(w.ITEM.shape)
-        return asyncio.to_thread(feed.items.put, item) if feed.items.full() else feed.items.put(item)
+        return (
+            asyncio.to_thread(feed.items.put, item) if feed.items.full() else feed.items.put(item)
+        )
 
     return {
         "affine": jax.jit(lambda x: x * 2 + 1),

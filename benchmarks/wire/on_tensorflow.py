@@ -67,7 +67,9 @@ class Contender:
 
         def descend(slopes):
             for weight, slope in zip(weights, slopes, strict=True):
-                tf.raw_ops.ResourceApplyGradientDescent(var=weight.handle, alpha=w.RATE, delta=slope)
+                tf.raw_ops.ResourceApplyGradientDescent(
+                    var=weight.handle, alpha=w.RATE, delta=slope
+                )
 
         def step(x, labels):
             with tf.GradientTape() as tape:

@@ -11,6 +11,7 @@ import time
 from pydantic import ValidationError
 
 from tapewire.errors import Error
+from tapewire_service.devices import heap
 from tapewire_service.server import Server
 from tapewire_service.settings import Settings
 
@@ -29,6 +30,7 @@ def _await_orphaning(parent: int) -> None:
 
 
 def main() -> None:
+    heap.retain_freed_memory()
     threading.Thread(target=_await_end_of_input, daemon=True).start()
     threading.Thread(target=_await_orphaning, args=[os.getppid()], daemon=True).start()
     logging.basicConfig(level=logging.WARNING, format="tapewire: %(message)s")

@@ -10,6 +10,7 @@ import typer
 from pydantic import ValidationError
 
 from tapewire.errors import Error
+from tapewire_service.devices import heap
 from tapewire_service.server import Server
 from tapewire_service.settings import Settings
 
@@ -51,6 +52,7 @@ def serve(
 ) -> None:
     """Run a server. TAPEWIRE_TOKEN turns on bearer auth; each flag has a TAPEWIRE_* variable."""
     flags = {name: value for name, value in locals().items() if value is not None}
+    heap.retain_freed_memory()
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("uvicorn").setLevel(logging.WARNING)
     try:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import ipaddress
 import socket
 from collections.abc import Callable
@@ -11,9 +12,12 @@ import uvicorn
 from tapewire.errors import InvalidValue, Unavailable
 from tapewire.wire.frames import MAX_FRAME_BYTES
 from tapewire_service.api.app import create_app
+from tapewire_service.devices import heap
 from tapewire_service.devices.discovery import open_devices
 from tapewire_service.runtime.state import Runtime
 from tapewire_service.settings import Settings
+
+_IDLE_TICKS = 30
 
 
 def _listen(settings: Settings) -> socket.socket:
@@ -45,6 +49,7 @@ class Server(uvicorn.Server):
             self._socket.close()
             raise
         self.runtime = Runtime(devices)
+        self._changes = self._released_at = 0
         config = uvicorn.Config(
             create_app(self.runtime, settings.token.get_secret_value() if settings.token else None),
             log_config=None,
@@ -64,6 +69,15 @@ class Server(uvicorn.Server):
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
         self._on_ready(self)
+
+    async def on_tick(self, counter: int) -> bool:
+        """Ten times a second. Freed memory goes back to the system once the server is idle."""
+        if counter % _IDLE_TICKS == 0:
+            before, self._changes = self._changes, self.runtime.meter.changes
+            if before == self._changes != self._released_at:
+                self._released_at = self._changes
+                await asyncio.to_thread(heap.release_freed_memory)
+        return await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self.runtime.stop()

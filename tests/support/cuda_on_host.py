@@ -1,4 +1,7 @@
-"""Running a CUDA kernel's own source on the host, one thread after another."""
+"""Running a CUDA kernel's own source on the host, one thread after another.
+
+A kernel with barriers runs its threads as coroutines, and they must all reach each barrier.
+"""
 
 import ctypes
 import hashlib
@@ -8,16 +11,49 @@ import subprocess
 
 _SHIM = """
 #include <math.h>
+#include <stdlib.h>
+#include <ucontext.h>
 #define __device__
 #define __global__ static
 #define __forceinline__ inline
+#define __launch_bounds__(threads, blocks)
+#define __shared__ static __thread
 static __thread struct { unsigned x; } gridDim, blockDim, blockIdx, threadIdx;
+static __thread ucontext_t scheduler, *fibers;
+static __thread void **a;
+static __thread unsigned waiting;
+static void __syncthreads(void) { waiting++, swapcontext(&fibers[threadIdx.x], &scheduler); }
 """
 _LAUNCH = """
-void launch(unsigned blocks, unsigned threads, void **a) {
-    gridDim.x = blocks, blockDim.x = threads;
+static void thread(void) { %s(%s); }
+
+static int run_block(char *stacks) {
+    for (unsigned i = 0; i < blockDim.x; i++) {
+        fibers[i].uc_stack = (stack_t){.ss_sp = stacks + i * 32768, .ss_size = 32768};
+        fibers[i].uc_link = &scheduler;
+        makecontext(&fibers[i], thread, 0);
+    }
+    for (unsigned round = 0; round == 0 || waiting == blockDim.x; round++) {
+        waiting = 0;
+        for (unsigned i = 0; i < blockDim.x; i++) {  /* either way, to show a missing barrier */
+            threadIdx.x = (round + blockIdx.x) %% 2 ? i : blockDim.x - 1 - i;
+            swapcontext(&scheduler, &fibers[threadIdx.x]);
+        }
+    }
+    return waiting;
+}
+
+int launch(unsigned blocks, unsigned threads, void **arguments, int has_barriers) {
+    gridDim.x = blocks, blockDim.x = threads, a = arguments;
+    char *stacks = malloc(has_barriers * threads * 32768);
+    fibers = malloc(has_barriers * threads * sizeof *fibers);
+    for (unsigned i = 0; i < has_barriers * threads; i++) getcontext(&fibers[i]);
+    int stranded = 0;
     for (blockIdx.x = blocks; blockIdx.x--;)  /* backwards: nothing may rely on an order */
-        for (threadIdx.x = threads; threadIdx.x--;) %s(%s);
+        if (has_barriers) stranded += run_block(stacks);
+        else for (threadIdx.x = threads; threadIdx.x--;) thread();
+    free(stacks), free(fibers);
+    return stranded;
 }
 """
 
@@ -36,6 +72,8 @@ def build(source, name, cache):
 
     def run(blocks, threads, arrays):
         assert len(arrays) == count
-        library.launch(blocks, threads, (ctypes.c_void_p * count)(*[x.ctypes.data for x in arrays]))
+        pointers = (ctypes.c_void_p * count)(*[x.ctypes.data for x in arrays])
+        stranded = library.launch(blocks, threads, pointers, "__syncthreads" in source)
+        assert not stranded, "some threads left the kernel while others waited at a barrier"
 
     return run

@@ -244,6 +244,9 @@ def module(cache, cards=1, inspect_source=None):
                 inspect_source(code, options)
             self._run = cuda_on_host.build(code, name, cache)
 
+        def compile(self):
+            _require_setup()
+
         def __call__(self, grid, block, args):
             _require_setup()
             if not (1 <= grid[0] < 2**31 and 1 <= block[0] <= 1024):

@@ -1,56 +1,141 @@
-"""A kernel as C: nested loops, with an innermost one that the C compiler vectorizes."""
+"""A kernel as C: a function of a range of tasks, whose passes the C compiler vectorizes."""
 
 from __future__ import annotations
 
-from tapewire_service.compiler import expressions, vector_math
-from tapewire_service.compiler.expressions import stored_type
-from tapewire_service.compiler.kernel import Kernel
+from collections.abc import Sequence
 
-# The arguments are the ndarray objects themselves: asking Python for an array's address would
-# cost more than a small kernel does. NumPy's ABI puts the address right after the object header.
+from tapewire_service.compiler import expressions, vector_math
+from tapewire_service.compiler.expressions import define, stored_type, working_type
+from tapewire_service.compiler.kernel import Kernel, Launch
+from tapewire_service.compiler.rows import RowWriter
+
+# A fold halves its range until 16 steps of 64 lanes cover it, and then adds the lanes as a tree, so
+# a sum is as accurate as NumPy's. Its order does not depend on the processor.
 PRELUDE = f"""
 #include <math.h>
 #define TW_FN static inline __attribute__((always_inline))
-#define TW_DATA(array) (*(void **)((char *)(array) + {object.__basicsize__}))
+#define TW_LANES(count) _Pragma("omp simd") for (int l = 0; l < count; l++)
+#define TW_FOLD(name, T, join) static T name(const T *x, i64 n) {{ \\
+    if (n > 1024) return join(name(x, n / 128 * 64), name(x + n / 128 * 64, n - n / 128 * 64)); \\
+    T a[64]; \\
+    i64 j = 1; \\
+    a[0] = x[0]; \\
+    if (n >= 64) {{ \\
+        TW_LANES(64) a[l] = x[l]; \\
+        for (j = 64; j + 64 <= n; j += 64) \\
+            _Pragma("GCC unroll 4") for (int k = 0; k < 64; k += 16) \\
+                TW_LANES(16) a[k + l] = join(a[k + l], x[j + k + l]); \\
+        TW_LANES(16) a[l] = join(join(a[l], a[l + 16]), join(a[l + 32], a[l + 48])); \\
+    }} else if (n >= 16) {{ \\
+        TW_LANES(16) a[l] = x[l]; \\
+        j = 16; \\
+    }} \\
+    if (n >= 16) {{ \\
+        for (; j + 16 <= n; j += 16) TW_LANES(16) a[l] = join(a[l], x[j + l]); \\
+        TW_LANES(4) a[l] = join(join(a[l], a[l + 4]), join(a[l + 8], a[l + 12])); \\
+        a[0] = join(join(a[0], a[1]), join(a[2], a[3])); \\
+    }} \\
+    T total = a[0]; \\
+    for (; j < n; j++) total = join(total, x[j]); \\
+    return total; \\
+}}
 {expressions.HELPERS}
 {vector_math.SOURCE}
 """
+_WIDEST = 8  # bytes
 
 
-def function(kernel: Kernel, name: str) -> str:
-    """The kernel's definition, to follow `PRELUDE`."""
-    dtypes, outer = kernel.dtypes(), range(kernel.rank - 1)
-    count = 1 + len(kernel.loads) + len(kernel.stores)
-    setup = ["const i64 *restrict p = TW_DATA(a0);", f"const i64 n = p[{kernel.rank - 1}];"]
-    row: list[str] = []
-    element: list[str] = []
-    for i, (dtype, inner) in enumerate(kernel.loads):
-        at, type_ = kernel.offset_at(i), stored_type(dtype)
-        start = " + ".join([f"p[{at}]", *(f"i{axis} * p[{at + 1 + axis}]" for axis in outer)])
-        row.append(f"const {type_} *in{i} = (const {type_} *)TW_DATA(a{1 + i}) + ({start});")
-        if inner == "fixed":
-            row.append(expressions.load(i, dtype, f"*in{i}"))
-        else:
-            step = "" if inner == "dense" else f" * p[{at + kernel.rank}]"
-            element.append(expressions.load(i, dtype, f"in{i}[j{step}]"))
-    for i, number in enumerate(kernel.stores):
-        setup.append(
-            f"{stored_type(dtypes[number])} *out{i} = TW_DATA(a{count - len(kernel.stores) + i});"
+class _Writer(RowWriter):
+    """What one pass computes for a later one, or for a fold, waits in a row of scratch memory."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        super().__init__(kernel)
+        self.folds: dict[str, str] = {}
+        self.kept: set[int] = set()
+        self._computed: set[int] = set()
+
+    def _pass(self, roots: Sequence[int], ending: Sequence[str]) -> list[str]:
+        lines = []
+        for x in self.needed(roots, self._computed):
+            if x in self._computed:
+                self.kept.add(x)
+                lines.append(define(x, self.dtypes[x], f"kept{x}[j]"))
+            else:
+                lines += [
+                    self.value(x),
+                    *[f"kept{x}[j] = v{x};"] * (x in self.kept - {*self._loads}),
+                ]
+        self._computed.update(
+            x for x in self.needed(roots, self._computed) if x in self.instructions
         )
+        return ["#pragma omp simd", "for (i64 j = 0; j < n; j++) {", *lines, *ending, "}"]
+
+    @property
+    def _loads(self) -> range:
+        return range(len(self.kernel.loads))
+
+    def _is_in_memory(self, x: int) -> bool:
+        dtype = self.dtypes[x]
+        is_plain = x in self._loads and self.kernel.loads[x][1:] == ("array", "dense", ())
+        return is_plain and stored_type(dtype) == working_type(dtype)
+
+    def reducing(self, results: Sequence[int]) -> list[str]:
+        lines, copied = [], []
+        for number in results:
+            op, dtype, (x,) = self.instructions[number]
+            name, type_ = f"tw_{op}_of_{working_type(dtype)}", working_type(dtype)
+            self.folds[name] = (
+                f"#ifndef has_{name}\n#define has_{name}\n"
+                f"TW_FN {type_} {name}s({type_} a, {type_} b) "
+                f"{{ return {expressions.combined(op, dtype, 'a', 'b')}; }}\n"
+                f"TW_FOLD({name}, {type_}, {name}s)\n#endif"
+            )
+            copied += [] if self._is_in_memory(x) else [x]
+            folded = f"{name}({'at' if self._is_in_memory(x) else 'kept'}{x}, n)"
+            lines.append(define(number, dtype, expressions.begun(op, folded)))
+        self.kept.update(copied)
+        ending = [f"kept{x}[j] = v{x};" for x in copied]  # the C compiler drops a repeated store
+        return [*(self._pass(copied, ending) if copied else []), *lines]
+
+    def storing(self, values: Sequence[int], stores: Sequence[str]) -> list[str]:
+        return self._pass(values, stores)
+
+    def row(self) -> list[str]:
+        super().row()  # only now is it known what to keep
+        self._computed.clear()
+        return super().row()
+
+
+def scratch_bytes(launch: Launch) -> int:
+    """What each thread needs."""
+    if not launch.kernel.reduces_rows:
+        return 0
+    (writer := _Writer(launch.kernel)).row()
+    return len(writer.kept) * -(-launch.tiling.segment // 16) * 16 * _WIDEST
+
+
+def function(kernel: Kernel, name: str, prefix: str = "") -> str:
+    """The kernel's definition, to follow `PRELUDE`."""
+    writer = _Writer(kernel)
+    row = writer.row()
+    kept = [(x, working_type(writer.dtypes[x])) for x in sorted(writer.kept)]
     return "\n".join(
         [
-            f"void {name}({', '.join(f'void *a{i}' for i in range(count))}) {{",
-            *setup,
-            *expressions.scalars(kernel),
-            *(f"for (i64 i{axis} = 0; i{axis} < p[{axis}]; i{axis}++)" for axis in outer),
-            "{",
+            *writer.folds.values(),
+            f"{prefix}void {name}(",
+            "const i64 *restrict p, void *const *a, i64 task, i64 end, char *s) {",
+            *(f"{array} = a[{i}];" for i, array in enumerate(writer.arrays())),
+            *writer.prologue(),
+            *(
+                f"{T} *kept{x} = ({T} *)s; s += (segment + 15) / 16 * 16 * sizeof({T});"
+                for x, T in kept
+            ),
+            "for (; task < end; task++) {",
+            "const i64 block = task / segments, start = task % segments * segment;",
+            "const i64 n = tw_within(width - start, segment);",
+            "const i64 stop = tw_within((block + 1) * height, rows);",
+            "for (i64 row = block * height; row < stop; row++) {",
             *row,
-            "#pragma omp simd",
-            "for (i64 j = 0; j < n; j++) {",
-            *element,
-            *expressions.body(kernel, "j"),
-            "}",
-            *(f"out{i} += n;" for i in range(len(kernel.stores))),
-            "}}\n",
+            "}}}\n",
         ]
     )

@@ -6,12 +6,15 @@ A runner may overwrite the operands that it was told it owns, and its caller own
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
+from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tapewire.errors import InvalidValue, ResourceExhausted
 from tapewire.ir.control import LOOPS, Loop, graphs_of
 from tapewire.ir.graph import Graph, Node
 from tapewire.ir.types import TensorType
+from tapewire_service.compiler.backend import Backend, FastLoop
+from tapewire_service.compiler.c_loops import ENDED, FAILS, PAUSED
 from tapewire_service.compiler.supervisor import Supervisor
 
 if TYPE_CHECKING:
@@ -19,6 +22,9 @@ if TYPE_CHECKING:
 
 Compile = Callable[[Graph, Collection[int], int], "Plan"]
 """From a graph, the inputs that it owns, and how many of its outputs its caller must own."""
+GetFast = Callable[[], FastLoop | None]
+_MANY_TRIPS = 32  # fewer would not repay compiling the whole loop
+_ENDLESS = 1 << 62
 
 
 class Runner(NamedTuple):
@@ -27,9 +33,9 @@ class Runner(NamedTuple):
     kernels: int
 
 
-def runner(node: Node, owned: Collection[int], compile_: Compile, xp: Any) -> Runner:
+def runner(node: Node, owned: Collection[int], compile_: Compile, backend: Backend) -> Runner:
     if node.op in LOOPS:
-        return _loop(Loop.of(node), compile_, xp)
+        return _loop(Loop.of(node), compile_, backend)
     flags = int(node.op == "cond")
     inputs = [i - flags for i in owned if i >= flags]
     plans = {key: compile_(x, inputs, len(x.outputs)) for key, x in graphs_of(node).items()}
@@ -41,34 +47,38 @@ def runner(node: Node, owned: Collection[int], compile_: Compile, xp: Any) -> Ru
     return Runner(lambda boss, flag, *xs: (yes if flag else no)(boss, *xs), peak, kernels)
 
 
-def _loop(loop: Loop, compile_: Compile, xp: Any) -> Runner:
+def _loop(loop: Loop, compile_: Compile, backend: Backend) -> Runner:
     """Every carry is owned, so a body updates it in place."""
-    first, count = len(loop.captures), len(loop.carries)
+    first, count, xp = len(loop.captures), len(loop.carries), backend.xp
     plans = [compile_(loop.body, range(first, first + count), count)]
-    rows = plans[0].output_types[count:]
+    rows, fast = plans[0].output_types[count:], cache(lambda: backend.fast_loop(loop))
     if loop.test is None:
-        function = _scan(loop, plans[0].function, rows, xp)
+        function = _scan(loop, plans[0].function, fast, rows, xp)
     else:
         plans.append(compile_(loop.test, (), 0))
-        function = _while(loop, plans[0].function, plans[1].function, rows, xp)
+        function = _while(loop, plans[0].function, plans[1].function, fast, rows, xp)
     return Runner(function, max(x.peak_bytes for x in plans), sum(x.kernels for x in plans))
 
 
-def _scan(loop: Loop, body: Any, rows: Sequence[TensorType], xp: Any) -> Callable[..., Any]:
+def _scan(
+    loop: Loop, body: Any, get_fast: GetFast, rows: Sequence[TensorType], xp: Any
+) -> Callable[..., Any]:
     first, count, fixed = len(loop.captures), len(loop.carries), loop.length
 
     def run(boss: Supervisor, *operands: Any) -> Sequence[Any]:
-        captures, carries, xs = (
-            operands[:first],
-            operands[first : first + count],
-            operands[first + count :],
-        )
+        captures, xs = operands[:first], operands[first + count :]
+        carries: Sequence[Any] = operands[first : first + count]
         length = fixed if isinstance(fixed, int) else xs[0].shape[0]
         if not isinstance(fixed, int):
             boss.grow(length * sum(row.nbytes for row in rows))
         stacks = [xp.empty((length, *row.sizes), row.dtype) for row in rows]
-        check, extra = boss.check, boss.extra
-        for t in reversed(range(length)) if loop.reverse else range(length):
+        check, extra, done, status = boss.check, boss.extra, 0, PAUSED
+        if length >= _MANY_TRIPS and (fast := get_fast()):
+            carries = [x.copy() for x in carries]  # one may be borrowed
+            while done < length and status == PAUSED:
+                check()
+                done, status = fast((*captures, *carries, *xs, *stacks), done, length, length)
+        for t in range(length)[:: -1 if loop.reverse else 1][done:]:
             check()
             results = body(boss, *captures, *carries, *[x[t, ...] for x in xs])
             carries, boss.extra = results[:count], extra
@@ -80,24 +90,34 @@ def _scan(loop: Loop, body: Any, rows: Sequence[TensorType], xp: Any) -> Callabl
 
 
 def _while(
-    loop: Loop, body: Any, test: Any, rows: Sequence[TensorType], xp: Any
+    loop: Loop, body: Any, test: Any, get_fast: GetFast, rows: Sequence[TensorType], xp: Any
 ) -> Callable[..., Any]:
     first, count, row_bytes = len(loop.captures), len(loop.carries), sum(x.nbytes for x in rows)
+    limit = _ENDLESS if loop.limit is None else min(loop.limit, _ENDLESS)
 
     def run(boss: Supervisor, *operands: Any) -> Sequence[Any]:
-        captures, carries = operands[:first], operands[first:]
+        captures = operands[:first]
+        carries: Sequence[Any] = operands[first:]
         stacks = [xp.empty((0, *row.sizes), row.dtype) for row in rows]
-        check, extra, t, room = boss.check, boss.extra, 0, 0
-        while test(boss, *captures, *carries)[0]:
+        check, extra, t, room = boss.check, boss.extra, 0, 0 if rows else _ENDLESS
+        fast, status = None, PAUSED
+        while status != ENDED and (fast or test(boss, *captures, *carries)[0]):
             check()
-            if t == loop.limit:
+            if t == limit:
                 raise ResourceExhausted(f"the loop has not ended after max_iterations={t}")
-            results = body(boss, *captures, *carries)
-            carries, boss.extra = results[:count], extra
             if t == room:
                 room += (more := room // 4 + 1)
+                boss.extra = extra
                 boss.grow(more * row_bytes)
                 stacks, extra = [_resized(xp, stack, room) for stack in stacks], boss.extra
+            if t == _MANY_TRIPS and status == PAUSED and (fast := get_fast()):
+                carries = [x.copy() for x in carries]
+            if fast:
+                t, status = fast((*captures, *carries, *stacks), t, min(room, limit), 0)
+                fast = None if status == FAILS else fast
+                continue
+            results = body(boss, *captures, *carries)
+            carries, boss.extra = results[:count], extra
             for j, stack in enumerate(stacks, count):
                 stack[t] = results[j]
             t += 1

@@ -10,8 +10,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from importlib import resources
 
-from tapewire.ir.dtypes import BFLOAT16, FLOAT16, FLOAT64, DType, kind
-from tapewire_service.compiler.kernel import Kernel
+from tapewire.ir.dtypes import BFLOAT16, BY_NAME, FLOAT16, FLOAT64, DType, kind
+from tapewire_service.compiler.reductions import COMBINERS
 
 HELPERS = resources.files(__package__).joinpath("helpers.h").read_text()
 _HALVES = {FLOAT16: "half", BFLOAT16: "bfloat"}
@@ -29,7 +29,7 @@ SCALAR_ON_CPU = frozenset({*_LIBM, "arctan2", "hypot", "power", "logaddexp"})
 EXPRESSIONS: dict[str, dict[str, str]] = {
     **{op: {"f": name + "{f}({0})"} for op, name in (_LIBM | NOT_IN_NUMPY).items()},
     **{op: {"f": op + "{f}({0})"} for op in ("sqrt", "floor", "ceil", "trunc", "rint")},
-    **{op: {"f": "tw_" + op + "{f}({0})"} for op in ("exp", "log", "tanh", "signbit")},
+    **{op: {"f": "tw_" + op + "{f}({0})"} for op in ("exp", "log", "tanh", "erf", "signbit")},
     "isnan": {"f": "{0} != {0}"},
     "isinf": {"f": "fabs{f}({0}) == tw_infinity{f}()"},
     "isfinite": {"f": "fabs{f}({0}) < tw_infinity{f}()"},
@@ -93,7 +93,7 @@ def stored_type(dtype: DType) -> str:
     return f"{'i' if dtype.kind == 'i' else 'u'}{8 * dtype.itemsize}"
 
 
-def _working_type(dtype: DType) -> str:
+def working_type(dtype: DType) -> str:
     # A bool is held as wide as a float: mixing widths in a loop makes it vectorize badly.
     return "float" if dtype in _HALVES else "i32" if dtype.kind == "b" else stored_type(dtype)
 
@@ -115,41 +115,44 @@ def _expression(op: str, operands: Sequence[str], dtype: DType) -> str:
     )
 
 
-def _define(number: int, dtype: DType, value: str) -> str:
-    return f"const {_working_type(dtype)} v{number} = ({_working_type(dtype)})({value});"
+def define(number: int, dtype: DType, value: str) -> str:
+    return f"const {working_type(dtype)} v{number} = ({working_type(dtype)})({value});"
 
 
-def load(number: int, dtype: DType, element: str) -> str:
-    """The statement that defines a value from an element in memory."""
-    return _define(
-        number, dtype, f"tw_from_{_HALVES[dtype]}({element})" if dtype in _HALVES else element
+def loaded(dtype: DType, element: str) -> str:
+    """An element in memory, as its working type."""
+    return f"tw_from_{_HALVES[dtype]}({element})" if dtype in _HALVES else element
+
+
+def to_store(dtype: DType, value: str) -> str:
+    half = _HALVES.get(dtype)
+    return f"tw_to_{half}({value})" if half else f"({stored_type(dtype)})({value})"
+
+
+def scalar(dtype: DType, parameter: str) -> str:
+    """A constant, from the parameter that holds its bits."""
+    bits = f"(u{8 * dtype.itemsize}){parameter}"
+    is_native = dtype.kind == "f" and dtype != FLOAT16
+    return f"tw_{stored_type(dtype)}({bits})" if is_native else loaded(dtype, bits)
+
+
+def computed(op: str, operands: Sequence[str], source: DType, result: DType) -> str:
+    """`source` is the last operand's dtype."""
+    if op == "reshape":
+        return operands[0]
+    value = (
+        _cast(operands[0], source, result) if op == "cast" else _expression(op, operands, source)
     )
+    half = _HALVES.get(result)
+    return f"tw_from_{half}(tw_to_{half}((float)({value})))" if half else value
 
 
-def scalars(kernel: Kernel) -> list[str]:
-    """The statements that define the kernel's constants from the parameters `p`."""
-    lines = []
-    for i, dtype in enumerate(kernel.scalars):
-        bits = f"(u{8 * dtype.itemsize})p[{kernel.scalar_at(i)}]"
-        if dtype.kind == "f" and dtype != FLOAT16:
-            bits = f"tw_{stored_type(dtype)}({bits})"
-        lines.append(load(len(kernel.loads) + i, dtype, bits))
-    return lines
+def combined(reduction: str, dtype: DType, a: str, b: str) -> str:
+    """One step of a reduction, in the working type."""
+    like = BY_NAME["int32"] if dtype.kind == "b" else dtype
+    return f"({working_type(dtype)})({_expression(COMBINERS[reduction], [a, b], like)})"
 
 
-def body(kernel: Kernel, index: str) -> list[str]:
-    """The statements that compute one element from the loads, and store it in `out0[index]`..."""
-    dtypes = kernel.dtypes()
-    lines = []
-    first = len(kernel.loads) + len(kernel.scalars)
-    for number, (op, dtype, operands) in enumerate(kernel.body, first):
-        names, source = [f"v{i}" for i in operands], dtypes[operands[-1]]
-        value = _cast(names[0], source, dtype) if op == "cast" else _expression(op, names, source)
-        if half := _HALVES.get(dtype):
-            value = f"tw_from_{half}(tw_to_{half}((float)({value})))"
-        lines.append(_define(number, dtype, value))
-    for i, number in enumerate(kernel.stores):
-        half = _HALVES.get(dtypes[number])
-        convert = f"tw_to_{half}" if half else f"({stored_type(dtypes[number])})"
-        lines.append(f"out{i}[{index}] = {convert}(v{number});")
-    return lines
+def begun(reduction: str, value: str) -> str:
+    """NumPy's sums start from +0, so none is -0."""
+    return f"0 + {value}" if reduction == "sum" else value

@@ -1,5 +1,5 @@
 /* What the expressions call, in the common subset of C and CUDA C++, with no headers.
-   The target defines TW_FN, and tw_exp, tw_log and tw_tanh for both widths. */
+   The target defines TW_FN, and tw_exp, tw_log, tw_tanh and tw_erf for both widths. */
 
 typedef signed char i8;
 typedef short i16;
@@ -18,6 +18,8 @@ TW_FN float tw_infinityf(void) { return tw_float(0x7f800000u); }
 TW_FN double tw_infinity(void) { return tw_double(0x7ff0000000000000ull); }
 TW_FN i32 tw_signbitf(float x) { return (i32)(tw_bitsf(x) >> 31); }
 TW_FN i32 tw_signbit(double x) { return (i32)(tw_bits(x) >> 63); }
+
+TW_FN i64 tw_within(i64 x, i64 most) { return x < 0 ? 0 : x > most ? most : x; }
 
 /* float16 without branches, and without float subnormals, which a GPU flushes to zero. */
 TW_FN float tw_from_half(u32 half) {

@@ -1,112 +1,212 @@
 """A region as a kernel that knows no sizes, and the numbers that fit it to these shapes.
 
-Sizes, strides and constants are arguments, so one compiled kernel serves every batch size and no
-number from a client is written into source.
+Sizes, strides and constants are arguments, so one compiled kernel serves every batch size. The
+innermost axis is a row. The work is cut into tasks, each a block of rows by a segment of columns.
 """
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple
 
 from tapewire.ir.dtypes import DType
-from tapewire.ir.graph import Graph
-from tapewire.ir.literal import Constant
-from tapewire_service.compiler.fusion import Region
-from tapewire_service.compiler.layout import Layout
+from tapewire.ir.graph import Graph, Node
+from tapewire_service.compiler.draft import size_of
+from tapewire_service.compiler.fusion import Grid, Region
+from tapewire_service.compiler.layout import Access, Axis, Layout
+from tapewire_service.compiler.policy import Policy
+from tapewire_service.compiler.reductions import COMBINERS, reduction_of
+
+_TILE = 64  # columns, so that a transposed operand's lines stay in the cache from row to row
 
 
 class Load(NamedTuple):
     dtype: DType
-    inner: Literal["dense", "fixed", "strided"]  # how it moves along the innermost axis
+    source: Literal["array", "iota", "inside"]
+    inner: Literal["dense", "fixed", "strided"]  # how it moves along a row
+    boxed: tuple[int, ...]  # the axes along which it has only a range
 
 
 class Instruction(NamedTuple):
-    op: str
+    op: str  # elementwise, or a reduction along the row
     dtype: DType
     operands: tuple[int, ...]
+
+
+class Store(NamedTuple):
+    value: int
+    kind: str  # "element", "row", or the op that reduces each block of rows down its columns
+
+
+class Tiling(NamedTuple):
+    rows: int
+    block: int
+    segment: int
+    segments: int  # in a row
+
+    @property
+    def blocks(self) -> int:
+        return -(-self.rows // self.block)
+
+    @property
+    def tasks(self) -> int:
+        return self.blocks * self.segments
 
 
 class Kernel(NamedTuple):
     """Values are numbered: the loads, the scalars, then the instructions. Outputs are dense.
 
-    Its arguments are an int64 array of parameters, an array for each load, and one for each store.
-    The parameters are the `rank` sizes; each load's offset and `rank` strides; the scalars' bits.
+    It takes int64 parameters, an array for each load that has one, and one for each store. The
+    parameters are the tiling; the `rank` sizes; for each load its offset, `rank` strides, and the
+    start and length of each range; and the scalars' bits.
     """
 
     rank: int
     loads: tuple[Load, ...]
     scalars: tuple[DType, ...]
     body: tuple[Instruction, ...]
-    stores: tuple[int, ...]
+    stores: tuple[Store, ...]
 
     def dtypes(self) -> list[DType]:
         return [*(x.dtype for x in self.loads), *self.scalars, *(x.dtype for x in self.body)]
 
+    def size_at(self, axis: int) -> int:
+        return len(Tiling._fields) + axis
+
     def offset_at(self, load: int) -> int:
-        """Where a load's offset is in the parameters. Its strides follow."""
-        return self.rank + load * (self.rank + 1)
+        before = sum(1 + self.rank + 2 * len(x.boxed) for x in self.loads[:load])
+        return self.size_at(self.rank) + before
 
     def scalar_at(self, scalar: int) -> int:
         return self.offset_at(len(self.loads)) + scalar
+
+    @property
+    def reduces_rows(self) -> bool:
+        return any(x.op in COMBINERS for x in self.body)
 
 
 class Launch(NamedTuple):
     kernel: Kernel
     parameters: tuple[int, ...]
-    reads: tuple[str, ...]  # the base of each load
+    reads: tuple[str, ...]  # the base of each load from an array
     stores: tuple[str, ...]
+    in_order: frozenset[str]  # the bases that it reads only as an element's store would write them
     origin: int
 
     @property
+    def tiling(self) -> Tiling:
+        return Tiling(*self.parameters[: len(Tiling._fields)])
+
+    @property
     def size(self) -> int:
-        return math.prod(self.parameters[: self.kernel.rank])
+        return self.tiling.rows * self.parameters[self.kernel.size_at(self.kernel.rank - 1)]
 
 
-def _collapse(shape: tuple[int, ...], layouts: Sequence[Layout]) -> list[tuple[int, list[int]]]:
-    """(size, each operand's stride) for as few axes as will do."""
-    axes: list[tuple[int, list[int]]] = []
-    for axis, size in enumerate(shape):
-        strides = [layout.strides[axis] for layout in layouts]
-        if size == 1:
-            continue
-        if axes and axes[-1][1] == [stride * size for stride in strides]:
-            size *= axes.pop()[0]
-        axes.append((size, strides))
-    return axes or [(1, [0] * len(layouts))]
+def _along(access: Access, cuts: Sequence[int]) -> list[Axis]:
+    """Its axes, outermost first, once they have been cut as the region's are."""
+    return [
+        next(
+            (
+                Axis(high // low, axis.stride * (low // step), axis.box)
+                for step, whole, axis in access.spans()
+                if step <= low < whole
+            ),
+            Axis(1, 0),
+        )
+        for low, high in reversed([*itertools.pairwise(cuts)])
+    ]
+
+
+def _tiling(kernel: Kernel, sizes: Sequence[int], policy: Policy) -> Tiling:
+    rows, width = math.prod(sizes[:-1]), sizes[-1]
+    is_transposing = rows >= _TILE and any(x.inner == "strided" for x in kernel.loads)
+    longest = min(policy.task_elements, _TILE) if is_transposing else policy.task_elements
+    segment = width if kernel.reduces_rows else min(width, longest)
+    block = max(policy.task_elements // segment, 1)
+    if any(x.kind in COMBINERS for x in kernel.stores):
+        block = policy.column_rows
+    return Tiling(rows, min(block, rows), segment, -(-width // segment))
 
 
 def lower(
-    region: Region, graph: Graph, layouts: Mapping[str, Layout], scalars: Mapping[str, Constant]
+    region: Region,
+    graph: Graph,
+    layouts: Mapping[str, Layout],
+    sources: Mapping[str, Node],
+    policy: Policy,
 ) -> Launch:
-    """`scalars` has the constants with one element, by name."""
-    outside = dict.fromkeys(x for node in region.nodes for x in node.inputs if x in region.reads)
-    fixed = [name for name in outside if layouts[name].base in scalars]
-    loaded = [name for name in outside if layouts[name].base not in scalars]
-    order = [*loaded, *fixed, *(node.outputs[0] for node in region.nodes)]
-    number = {name: i for i, name in enumerate(order)}
+    """`sources` has the nodes without inputs, by name."""
+    reductions = {node.outputs[0]: reduction_of(node, graph) for node in region.nodes}
+    extents = [
+        size_of(graph, (n.inputs if n.op in COMBINERS else n.outputs)[0]) for n in region.nodes
+    ]
+    size = max(extents)
+    width = region.width if any(reductions.values()) or min(extents) < size else None
 
-    axes = _collapse(graph.types[order[-1]].sizes, [layouts[name] for name in loaded])
-    parameters = [size for size, _ in axes]
-    loads = []
-    for i, name in enumerate(loaded):
-        parameters += [layouts[name].offset, *(strides[i] for _, strides in axes)]
-        step, dtype = parameters[-1], graph.types[name].dtype
-        loads.append(Load(dtype, "dense" if step == 1 else "fixed" if step == 0 else "strided"))
-    for name in fixed:
-        parameters.append(int.from_bytes(scalars[layouts[name].base].data, "little", signed=True))
+    def is_scalar(base: str) -> bool:
+        return base in sources and sources[base].op == "constant" and not graph.types[base].shape
 
-    body = tuple(
-        Instruction(n.op, graph.types[n.outputs[0]].dtype, tuple(number[x] for x in n.inputs))
-        for n in region.nodes
+    def operand(name: str, extent: int) -> Access | str:
+        base = layouts[name].base
+        is_loaded = base not in reductions and not is_scalar(base)
+        return Access.of(layouts[name], size // extent) if is_loaded else base
+
+    operands = [
+        [operand(x, n) for x in y.inputs] for y, n in zip(region.nodes, extents, strict=True)
+    ]
+    read = dict.fromkeys(itertools.chain(*operands))
+    accesses = [x for x in read if isinstance(x, Access)]
+    scalars = [x for x in read if isinstance(x, str) and x not in reductions]
+    grid = Grid().refined(accesses, width)
+    assert grid is not None
+    cuts = [1, *sorted({*grid.cuts, size} - {1})] if size > 1 else [1, 1]
+    sizes = [high // low for low, high in itertools.pairwise(cuts)][::-1]
+
+    parameters, loads = [*sizes], []
+    for access in accesses:
+        axes = _along(access, cuts)
+        boxes = {i: x.box for i, x in enumerate(axes) if x.box is not None}
+        parameters += [access.offset, *(x.stride for x in axes)]
+        parameters += [n for box in boxes.values() for n in (box.start, len(box))]
+        op, step = sources[access.base].op if access.base in sources else "", axes[-1].stride
+        loads.append(
+            Load(
+                graph.types[access.base].dtype,
+                "iota" if op == "iota" else "inside" if op == "inside" else "array",
+                "dense" if step == 1 else "fixed" if step == 0 else "strided",
+                tuple(boxes),
+            )
+        )
+    for name in scalars:
+        parameters.append(int.from_bytes(sources[name].attrs["value"].data, "little", signed=True))
+
+    numbers = {x: i for i, x in enumerate([*accesses, *scalars])}
+    body, stores = list[Instruction](), {}
+    for node, inputs in zip(region.nodes, operands, strict=True):
+        (name,), found = node.outputs, reductions[node.outputs[0]]
+        if found and not found.along_rows:
+            stores[name] = Store(numbers[inputs[0]], node.op)
+            continue
+        numbers[name] = len(numbers)
+        body.append(
+            Instruction(node.op, graph.types[name].dtype, tuple(numbers[x] for x in inputs))
+        )
+        if name in region.stores:
+            stores[name] = Store(
+                numbers[name], "element" if size_of(graph, name) == size else "row"
+            )
+
+    dtypes = tuple(graph.types[name].dtype for name in scalars)
+    kernel = Kernel(len(sizes), tuple(loads), dtypes, tuple(body), tuple(stores.values()))
+    arrays = [x for x, load in zip(accesses, loads, strict=True) if load.source == "array"]
+    viewed = {x.base for x in arrays if x != Access.of(layouts[x.base])}
+    return Launch(
+        kernel,
+        (*_tiling(kernel, sizes, policy), *parameters),
+        tuple(x.base for x in arrays),
+        tuple(stores),
+        frozenset(x.base for x in arrays) - viewed,
+        region.nodes[-1].origin,
     )
-    kernel = Kernel(
-        rank=len(axes),
-        loads=tuple(loads),
-        scalars=tuple(graph.types[name].dtype for name in fixed),
-        body=body,
-        stores=tuple(number[name] for name in region.stores),
-    )
-    reads = tuple(layouts[name].base for name in loaded)
-    return Launch(kernel, tuple(parameters), reads, tuple(region.stores), region.nodes[-1].origin)

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from tapewire.ir.control import is_stack
 from tapewire.ir.graph import Graph, Node
+from tapewire.ir.types import TensorType
 
 
 class Layout(NamedTuple):
@@ -16,15 +18,17 @@ class Layout(NamedTuple):
     offset: int
     shape: tuple[int, ...]
     strides: tuple[int, ...]
+    box: tuple[range, ...] | None = None
+    """For a `pad`, where along each axis there is memory. Only kernels read such a value."""
 
     def is_dense(self) -> bool:
-        wanted = _dense_strides(self.shape)
-        return all(
+        wanted = dense_strides(self.shape)
+        return self.box is None and all(
             n == 1 or s == t for n, s, t in zip(self.shape, self.strides, wanted, strict=True)
         )
 
 
-def _dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+def dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
@@ -40,8 +44,13 @@ def _view(node: Node, x: Layout, shape: tuple[int, ...]) -> Layout | None:
     elif node.op == "slice":
         offset += sum(i * s for i, s in zip(node.attrs["starts"], x.strides, strict=True))
         strides = tuple(k * s for k, s in zip(node.attrs["steps"], x.strides, strict=True))
+    elif node.op == "pad":
+        box = node.attrs["box"]
+        offset -= sum(span.start * s for span, s in zip(box, x.strides, strict=True))
+        needed = (b if s else range(n) for b, s, n in zip(box, x.strides, shape, strict=True))
+        return Layout(x.base, offset, shape, x.strides, tuple(needed))
     elif node.op == "reshape" and x.is_dense():
-        strides = _dense_strides(shape)
+        strides = dense_strides(shape)
     elif node.op == "reshape" and [n for n in shape if n != 1] == [n for n in x.shape if n != 1]:
         old = (s for n, s in zip(x.shape, x.strides, strict=True) if n != 1)
         strides = tuple(0 if n == 1 else next(old) for n in shape)
@@ -50,19 +59,55 @@ def _view(node: Node, x: Layout, shape: tuple[int, ...]) -> Layout | None:
     return Layout(x.base, offset, shape, strides)
 
 
+def stored(name: str, type_: TensorType) -> Layout:
+    shape = () if is_stack(type_) else type_.sizes  # only scans read those
+    return Layout(name, 0, shape, dense_strides(shape))
+
+
 def lay_out(graph: Graph) -> dict[str, Layout]:
     """Each value's layout. A value that is its own base is stored; any other is a view."""
-
-    def stored(name: str) -> Layout:
-        shape = (
-            () if is_stack(graph.types[name]) else graph.types[name].sizes
-        )  # only scans read those
-        return Layout(name, 0, shape, _dense_strides(shape))
-
-    layouts = {name: stored(name) for name in graph.inputs}
+    layouts = {name: stored(name, graph.types[name]) for name in graph.inputs}
     for node in graph.nodes:
         for name in node.outputs:
-            own = stored(name)
-            view = _view(node, layouts[node.inputs[0]], own.shape) if node.inputs else None
-            layouts[name] = view or own
+            type_ = graph.types[name]
+            view = _view(node, layouts[node.inputs[0]], type_.sizes) if node.inputs else None
+            if node.op == "inside":
+                view = Layout(name, 0, type_.sizes, (0,) * len(type_.shape), node.attrs["box"])
+            layouts[name] = view or stored(name, type_)
     return layouts
+
+
+class Axis(NamedTuple):
+    size: int
+    stride: int
+    box: range | None = None  # None for all of it
+
+
+class Access(NamedTuple):
+    """A layout in as few axes as will do, so that equal ways through memory compare equal."""
+
+    base: str
+    offset: int
+    axes: tuple[Axis, ...]
+
+    @classmethod
+    def of(cls, layout: Layout, repeat: int = 1) -> Access:
+        """With each element `repeat` times in a row."""
+        boxes = layout.box or [None] * len(layout.shape)
+        axes: list[Axis] = []
+        for size, stride, box in (
+            *zip(layout.shape, layout.strides, boxes, strict=True),
+            (repeat, 0, None),
+        ):
+            box = None if box == range(size) else box
+            if size > 1:
+                joins = axes and box is None and axes[-1][1:] == (stride * size, None)
+                axes.append(Axis(size * axes.pop().size if joins else size, stride, box))
+        return cls(layout.base, layout.offset, tuple(axes))
+
+    def spans(self) -> Iterator[tuple[int, int, Axis]]:
+        """Innermost first: the elements in one step along an axis, in all of it, and the axis."""
+        step = 1
+        for axis in reversed(self.axes):
+            yield step, step * axis.size, axis
+            step *= axis.size

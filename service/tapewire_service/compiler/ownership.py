@@ -51,6 +51,10 @@ class Ownership:
         self._weights[name] = self.size(name) if weight is None else weight
         self._live += self._weights[name]
 
+    def reserve(self, size: int) -> None:
+        """Bytes that stay until the end."""
+        self._live += size
+
     def advance(self, used: Iterable[str], scratch: int = 0) -> None:
         """End the current step, which read or made these values."""
         self.peak = max(self.peak, self._live + scratch)

@@ -9,22 +9,20 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple, Protocol
-
-import numpy as np
+from typing import Any, NamedTuple
 
 from tapewire.errors import Error
 from tapewire.ir.control import LOOPS, NESTING, Loop
-from tapewire.ir.dtypes import INT64
 from tapewire.ir.graph import Graph, Node
 from tapewire.ir.specialize import specialize
 from tapewire.ir.types import TensorType
 from tapewire_service.compiler import control
+from tapewire_service.compiler.backend import Backend
+from tapewire_service.compiler.finale import Finale, with_finale
 from tapewire_service.compiler.kernel import Launch
 from tapewire_service.compiler.ownership import Ownership
 from tapewire_service.compiler.schedule import (
     ExponentCheck,
-    Policy,
     Schedule,
     Step,
     reads_of,
@@ -32,20 +30,10 @@ from tapewire_service.compiler.schedule import (
 )
 from tapewire_service.compiler.simplify import simplify
 from tapewire_service.compiler.supervisor import Supervisor
-from tapewire_service.kernels.table import KERNELS, check_exponent
+from tapewire_service.kernels.table import check_exponent
 from tapewire_service.kernels.updates import IN_PLACE, undoing
 
 _ORIGINS = "origins"  # in a plan's namespace: the def's node for each line of the source
-
-
-class Backend(Protocol):
-    """What a device gives the compiler."""
-
-    xp: Any
-    policy: Policy
-
-    def launchers(self, launches: Sequence[Launch]) -> list[Callable[..., None]]:
-        """For each launch, a function of the parameters, the loads' arrays and the stores'."""
 
 
 @dataclass(frozen=True)
@@ -71,15 +59,21 @@ class Plan:
 
 
 def compile_plan(
-    graph: Graph, sizes: Mapping[str, int], backend: Backend, borrowed: Collection[int] = ()
+    graph: Graph,
+    sizes: Mapping[str, int],
+    backend: Backend,
+    updated: Sequence[int] = (),
+    borrowed: Collection[int] = (),
 ) -> Plan:
     """Compile a graph without `gradient` nodes, for these sizes of its named dims.
 
-    It may write parts of the `borrowed` inputs, and then notes how to undo that.
+    Its last outputs are the new values of the `updated` inputs, which its finale may overwrite. It
+    may write parts of the `borrowed` ones at any time, and then notes how to undo that.
     """
-    graph = specialize(graph, sizes)
-    graph = simplify(graph)
-    return _Writer(schedule(graph, backend.policy), backend, (), borrowed).plan(None)
+    steps = schedule(simplify(specialize(graph, sizes)), backend.policy)
+    pairs = zip(reversed(steps.graph.outputs), reversed(updated), strict=False)
+    steps, finale = with_finale(steps, {name: i for name, i in pairs if i not in borrowed})
+    return _Writer(steps, backend, (), borrowed).plan(None, finale)
 
 
 class _Line(NamedTuple):
@@ -106,6 +100,7 @@ class _Writer:
         self._namespace: dict[str, Any] = {"xp": backend.xp, "empty": backend.xp.empty}
         self._symbols = {name: f"v{i}" for i, name in enumerate(inputs)}
         self._views: dict[str, Node] = {}  # not written until something reads them
+        self._fresh: set[str] = set()  # what is surely not in borrowed memory
         self._lines: list[_Line] = []
         self._kernels = len(steps.launches)
 
@@ -132,7 +127,8 @@ class _Writer:
         self._lines.append(_Line(f"{targets} = {value}", node.inputs, node.outputs, node.origin))
 
     def _call(self, node: Node) -> None:
-        name, kernel = node.outputs[0], partial(KERNELS[node.op], self._backend.xp, **node.attrs)
+        name, backend = node.outputs[0], self._backend
+        kernel = partial(backend.library[node.op], backend.xp, **node.attrs)
         operands = [self._read(operand) for operand in node.inputs]
         is_view = self._layouts[name].base != name
         if node.op == "constant" or (is_view and operands[0] in self._namespace):
@@ -148,6 +144,7 @@ class _Writer:
             )
             for output in node.outputs:
                 self._memory.make(output)
+            self._fresh.update(node.outputs)
         self._assign(node, call)
 
     def _update(self, node: Node) -> None:
@@ -186,7 +183,7 @@ class _Writer:
             steps = schedule(graph, self._backend.policy)
             return _Writer(steps, self._backend, inputs, (), self._journals).plan(results)
 
-        runner = control.runner(node, owned, compile_, self._backend.xp)
+        runner = control.runner(node, owned, compile_, self._backend)
         self._kernels += runner.kernels
         new = 0
         for name in node.outputs:  # each probably takes the place of an operand of its type
@@ -206,12 +203,42 @@ class _Writer:
         self._memory.make(name)
         return f"{self._local(name)} = empty({self._global(shape)}, {self._global(dtype)})"
 
+    def _reusable(self, launch: Launch, name: str) -> str | None:
+        """An operand that this is the last to read, and whose place the store can take."""
+        types, memory = self._graph.types, self._memory
+        for x in launch.reads:
+            is_alike = types[x].dtype == types[name].dtype and memory.size(x) == memory.size(name)
+            is_free = memory.may_take(x, [x]) and (x in self._fresh or not self._journals)
+            if is_alike and is_free and x in launch.in_order:
+                return x
+        return None
+
     def _launch(self, launch: Launch, launcher: Callable[..., None]) -> None:
-        parameters = self._global(self._backend.xp.asarray(np.array(launch.parameters, INT64)))
-        allocations = [self._allocate(name) for name in launch.stores]
+        statements = []
+        for name, store in zip(launch.stores, launch.kernel.stores, strict=True):
+            if name in self._symbols:  # the finale has its memory
+                continue
+            if store.kind == "element" and (old := self._reusable(launch, name)):
+                self._memory.make(name, self._memory.take(old))
+                shape = self._graph.types[name].shape
+                is_same = shape == self._graph.types[old].shape
+                reshaping = "" if is_same else f".reshape({self._global(shape)})"
+                statements.append(f"{self._local(name)} = {self._symbols[old]}{reshaping}")
+            else:
+                statements.append(self._allocate(name))
+        self._fresh.update(launch.stores)
         arrays = ", ".join(self._symbols[name] for name in (*launch.reads, *launch.stores))
-        code = "; ".join([*allocations, f"{self._global(launcher)}({parameters}, {arrays})"])
+        code = "; ".join([*statements, f"{self._global(launcher)}({arrays})"])
         self._lines.append(_Line(code, launch.reads, launch.stores, launch.origin))
+
+    def _begin(self, finale: Finale) -> None:
+        for name in (x for y in finale.launches for x in y.stores if x not in finale.targets):
+            self._lines.append(_Line(self._allocate(name), [], [], None))
+        positions = tuple(finale.targets.values())
+        old = ", ".join(self._symbols[self._graph.inputs[i]] for i in positions)
+        new = "".join(f"{self._local(name)}, " for name in finale.targets)
+        code = f"{new}= boss.begin_finale(empty, {self._global(positions)}, {old})"
+        self._lines.append(_Line(code, [], [], None))
 
     def _step(self, step: Step, launchers: dict[Launch, Callable[..., None]]) -> None:
         scratch, made = 0, tuple[str, ...]()
@@ -251,15 +278,27 @@ class _Writer:
             for j, x in enumerate(outputs)
         ]
 
-    def plan(self, owned: int | None) -> Plan:
-        graph, launches = self._graph, self._schedule.launches
+    def plan(self, owned: int | None, finale: Finale | None = None) -> Plan:
+        graph, launches, steps = self._graph, self._schedule.launches, self._schedule.steps
         launchers = dict(zip(launches, self._backend.launchers(launches), strict=True))
-        for step in self._schedule.steps:
+        last = finale.launches if finale else []
+        for step in steps[: len(steps) - len(last)]:
             self._step(step, launchers)
-        copies = [*zip(graph.outputs, self._results(owned), strict=True)]
-        results = "".join(f"{self._read(x)}{'.copy()' * copied}, " for x, copied in copies)
-        self._lines.append(_Line(f"return ({results})", graph.outputs, [], None))
-        self._memory.advance([], sum(self._memory.size(x) for x, copied in copies if copied))
+        results = []
+        for j, (name, is_copied) in enumerate(
+            zip(graph.outputs, self._results(owned), strict=True)
+        ):
+            if is_copied:
+                self._lines.append(_Line(f"r{j} = {self._read(name)}.copy()", [name], [], None))
+                self._memory.reserve(self._memory.size(name))
+            results.append((name, f"r{j}" if is_copied else None))
+        if finale and last:
+            self._begin(finale)
+        for step in last:
+            self._step(step, launchers)
+        returned = "".join(f"{copy or self._read(name)}, " for name, copy in results)
+        self._lines.append(_Line(f"return ({returned})", graph.outputs, [], None))
+        self._memory.advance([])
 
         header = f"def plan({', '.join(['boss', *(self._symbols[x] for x in graph.inputs)])}):"
         source = "\n    ".join([header, *self._with_releases()])

@@ -2,25 +2,21 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from tapewire.ir.elementwise import POINTWISE
 from tapewire.ir.graph import Graph, Node
+from tapewire.ir.types import TensorType
+from tapewire_service.compiler.draft import size_of
 from tapewire_service.compiler.expressions import NOT_IN_NUMPY
 from tapewire_service.compiler.fusion import Region, fuse
 from tapewire_service.compiler.kernel import Launch, lower
-from tapewire_service.compiler.layout import Layout, lay_out
-
-
-class Policy(NamedTuple):
-    """What is worth a generated kernel. It looks at shapes only, so reruns give the same bits."""
-
-    ops: frozenset[str]
-    min_nodes: int
-    min_elements: int
-    """A plan with no region this large compiles nothing: the wait would not be repaid."""
+from tapewire_service.compiler.layout import Layout, lay_out, stored
+from tapewire_service.compiler.padding import pad_parts
+from tapewire_service.compiler.policy import Policy
+from tapewire_service.compiler.recompute import recompute
+from tapewire_service.compiler.reductions import COMBINERS, reduction_of, stage_reductions
 
 
 class ExponentCheck(NamedTuple):
@@ -49,44 +45,98 @@ class Schedule(NamedTuple):
         return [step for step in self.steps if isinstance(step, Launch)]
 
 
-def schedule(graph: Graph, policy: Policy) -> Schedule:
+def _is_real(node: Node, graph: Graph) -> bool:
+    is_complex = any(graph.types[x].dtype.kind == "c" for x in (*node.inputs, *node.outputs))
+    return not is_complex and size_of(graph, node.outputs[0]) > 0
+
+
+def _is_checked(node: Node, graph: Graph) -> bool:
+    return node.op == "power" and graph.types[node.outputs[0]].dtype.kind == "i"
+
+
+def _is_pointwise(node: Node, graph: Graph, policy: Policy) -> bool:
+    return node.op in policy.ops and _is_real(node, graph) and not _is_checked(node, graph)
+
+
+def _fused(graph: Graph, policy: Policy) -> tuple[dict[str, Layout], list[Node | Region]]:
     layouts = lay_out(graph)
-    constants = {n.outputs[0]: n.attrs["value"] for n in graph.nodes if n.op == "constant"}
-    scalars = {name: value for name, value in constants.items() if not value.type.shape}
-
-    def size(node: Node) -> int:
-        return math.prod(graph.types[node.outputs[0]].sizes)
-
-    def is_checked(node: Node) -> bool:
-        return node.op == "power" and graph.types[node.outputs[0]].dtype.kind == "i"
 
     def fusable(node: Node) -> bool:
-        if node.op not in policy.ops or any(
-            graph.types[x].dtype.kind == "c" for x in (*node.inputs, *node.outputs)
-        ):
-            return False
-        return size(node) > 0 and not is_checked(node)
+        if found := reduction_of(node, graph):
+            fits = found.width <= policy.max_row or not found.along_rows
+            return fits and bool(policy.ops) and _is_real(node, graph)
+        if node.op == "reshape" and layouts[node.outputs[0]].base == node.outputs[0]:  # it copies
+            return bool(policy.ops) and _is_real(node, graph)
+        return _is_pointwise(node, graph, policy)
 
-    fused = fuse(graph, layouts, fusable)
-    worthy = {s for s in fused if isinstance(s, Region) and len(s.nodes) >= policy.min_nodes}
-    if all(size(region.nodes[0]) < policy.min_elements for region in worthy):
+    return layouts, fuse(graph, layouts, fusable)
+
+
+def _worthy(fused: Sequence[Node | Region], graph: Graph, policy: Policy) -> set[Region]:
+    sizes = {
+        x: max(size_of(graph, node.inputs[0]) for node in x.nodes)
+        for x in fused
+        if isinstance(x, Region)
+    }
+    worthy = {x for x, size in sizes.items() if len(x.nodes) > 1 or size >= policy.min_alone}
+    if all(sizes[x] < policy.min_elements for x in worthy):
         worthy = set()
-    worthy |= {
-        s for s in fused if isinstance(s, Region) and any(x.op in NOT_IN_NUMPY for x in s.nodes)
+    padded = {node.outputs[0] for node in graph.nodes if node.op in ("pad", "inside")}
+    return worthy | {
+        region
+        for region in sizes
+        if any(x.op in NOT_IN_NUMPY or not padded.isdisjoint(x.inputs) for x in region.nodes)
     }
 
+
+def _finishing(launch: Launch, steps: Schedule, types: dict[str, TensorType]) -> list[Step]:
+    """The launch, and the nodes that reduce what its blocks of rows have left."""
+    stores, after = [*launch.stores], []
+    for i, (name, store) in enumerate(zip(launch.stores, launch.kernel.stores, strict=True)):
+        if store.kind in COMBINERS and (blocks := launch.tiling.blocks) > 1:
+            stores[i] = parts = f"\0{len(types)}"
+            types[parts] = TensorType(types[name].dtype, (blocks, *types[name].shape))
+            steps.layouts[parts] = stored(parts, types[parts])
+            after.append(Node(store.kind, (parts,), (name,), {"axes": (0,)}, launch.origin))
+    return [launch._replace(stores=tuple(stores)), *after]
+
+
+def schedule(graph: Graph, policy: Policy) -> Schedule:
+    """The passes after `simplify`, in order."""
+    if policy.ops:
+        graph = staged = stage_reductions(graph, policy)
+        graph = pad_parts(staged, policy, lambda node: _is_pointwise(node, staged, policy))
+    layouts, fused = _fused(graph, policy)
+    if (leaner := recompute(graph, layouts, fused, policy)) is not graph:
+        graph, (layouts, fused) = leaner, _fused(leaner, policy)
+
+    worthy, types = _worthy(fused, graph, policy), dict(graph.types)
+    sources = {node.outputs[0]: node for node in graph.nodes if not node.inputs}
+    result = Schedule(Graph(graph.inputs, graph.nodes, graph.outputs, types), layouts, [])
     steps: list[Step] = []
     for step in fused:
-        if isinstance(step, Region):
-            steps += [lower(step, graph, layouts, scalars)] if step in worthy else step.nodes
-        elif is_checked(step) and step.op in policy.ops and size(step) > 0:
-            alone = Region(0, [step], set(step.inputs), list(step.outputs))
-            steps += [
-                ExponentCheck(step.inputs[1], step.origin),
-                lower(alone, graph, layouts, scalars),
-            ]
-        elif step.op in POINTWISE and size(step) == 0:
+        if isinstance(step, Region) and step in worthy:
+            steps += _finishing(lower(step, graph, layouts, sources, policy), result, types)
+        elif isinstance(step, Region):
+            steps += step.nodes
+        elif step.op in POINTWISE and size_of(graph, step.outputs[0]) == 0:
             steps.append(step._replace(op="empty", inputs=()))
+        elif _is_checked(step, graph) and step.op in policy.ops:
+            alone = Region(0, 0, nodes=[step], stores=[*step.outputs])
+            steps.append(ExponentCheck(step.inputs[1], step.origin))
+            steps.append(lower(alone, graph, layouts, sources, policy))
         else:
             steps.append(step)
-    return Schedule(graph, layouts, steps)
+
+    result.steps.extend(_without_unread(steps, graph))
+    return result
+
+
+def _without_unread(steps: Sequence[Step], graph: Graph) -> list[Step]:
+    """Kernels make their own indices and masks, and read through views without making them."""
+    read, kept = set(graph.outputs), []
+    for step in reversed(steps):
+        if not isinstance(step, Node) or not read.isdisjoint(step.outputs):
+            kept.append(step)
+            read.update(reads_of(step))
+    return kept[::-1]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from tapewire.ir.control import LOOPS, NESTING, Loop, graphs_of
 from tapewire.ir.elementwise import POINTWISE
 from tapewire.ir.graph import Graph, Node
 from tapewire.ir.literal import Constant
+from tapewire_service.compiler.padding import is_large_part
 from tapewire_service.kernels.interpreter import evaluate
 from tapewire_service.kernels.updates import IN_PLACE
 from tapewire_service.rewrite.hoist import add_loop
@@ -25,9 +27,9 @@ def simplify(graph: Graph) -> Graph:
 
     This runs after differentiation, which must tell equal values apart. Outputs may repeat.
     """
-    rewriter = _Rewriter(graph)
+    rewriter = _Rewriter(graph := prune(graph))
     renamed = {name: name for name in graph.inputs}
-    for node in prune(graph).nodes:
+    for node in graph.nodes:
         rewriter.builder.origin = node.origin
         inputs = [renamed[x] for x in node.inputs]
         is_plain = len(node.outputs) == 1 and node.op not in NESTING
@@ -58,6 +60,7 @@ class _Rewriter:
     def __init__(self, graph: Graph) -> None:
         self.builder = Builder()
         self._types = graph.types
+        self._uses = Counter([*graph.outputs, *(x for node in graph.nodes for x in node.inputs)])
         self._seen: dict[Hashable, str] = {}
         self._uniform: dict[str, Constant] = {}
         self._makers: dict[str, Node] = {}
@@ -113,13 +116,31 @@ class _Rewriter:
         if node is None or node.op not in IN_PLACE or self._number(node.inputs[0]) != 0:
             return None
         _, new, *indices = node.inputs
-        if node.op == "scatter":
+        part, whole = (x.sizes for x in self.builder.types_of([new, total]))
+        if node.op == "scatter" or (
+            node.op == "update_slice" and is_large_part(part, whole, node.attrs["steps"])
+        ):
             return None
         if node.op != "scatter_add":
             window = {**node.attrs, "sizes": self.builder.types[new].shape}
             old = self._emit(node.op.replace("update_", ""), [total, *indices], window)
             new = self._emit("add", [old, new], {})
         return self._emit(node.op, [total, new, *indices], node.attrs)
+
+    def _transposed(self, x: str, axes: tuple[int, ...], is_only_use: bool) -> str:
+        """A product that is wanted only as its transpose is computed that way round."""
+        maker, rank = self._makers.get(x), len(axes)
+        if maker and maker.op == "transpose":
+            x, axes = maker.inputs[0], tuple([maker.attrs["axes"][axis] for axis in axes])
+        elif (
+            maker
+            and maker.op == "matmul"
+            and is_only_use
+            and axes == (*range(rank - 2), rank - 1, rank - 2)
+        ):
+            factors = [self._transposed(y, axes, False) for y in reversed(maker.inputs)]
+            return self._emit("matmul", factors, {"chain": -maker.attrs["chain"] % 3})
+        return x if axes == tuple(range(rank)) else self._emit("transpose", [x], {"axes": axes})
 
     def rewrite(self, node: Node, inputs: list[str]) -> str:
         op, type_ = node.op, self._types[node.outputs[0]]
@@ -129,6 +150,8 @@ class _Rewriter:
             return inputs[0]
         if (value := self._fold(node, inputs)) is not None:
             return self._fill(value, type_.sizes)
+        if op == "transpose":
+            return self._transposed(inputs[0], node.attrs["axes"], self._uses[node.inputs[0]] == 1)
         if op == "chain":
             g, d = map(self._number, inputs)
             if g == 0:

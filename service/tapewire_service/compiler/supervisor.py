@@ -2,26 +2,45 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 
 class Supervisor:
-    """`check` raises if the work is to stop. `admit` raises if it cannot have that many bytes."""
+    """`check` raises if the work is to stop. `admit` raises if it cannot have that many bytes.
 
-    __slots__ = ("_admit", "check", "extra", "journal", "lent")
+    `lent` arrays may be written at once. `claim` says which other inputs the finale may overwrite.
+    """
+
+    __slots__ = ("_admit", "_claim", "check", "extra", "is_final", "journal", "lent")
 
     def __init__(
         self,
         check: Callable[[], None] = lambda: None,
         admit: Callable[[int], None] = lambda size: None,
         lent: Sequence[Any] = (),
+        claim: Callable[[Sequence[int]], Collection[int]] = lambda positions: (),
     ) -> None:
-        self.check, self._admit, self.lent = check, admit, [*map(_memory, lent)]
+        self.check, self._admit, self._claim = check, admit, claim
+        self.lent = [*map(_memory, lent)]
         self.extra = 0
-        """The bytes in stacks whose size the plan could not know."""
+        """The bytes whose need the plan could not know, such as a while loop's stacks."""
         self.journal: list[Callable[[], object]] = []
         """Run backwards, these undo the plan's writes to its borrowed inputs."""
+        self.is_final = False
+        """Whether it is too late to call the work off."""
+
+    def begin_finale(
+        self, empty: Callable[..., Any], positions: Sequence[int], *old: Any
+    ) -> list[Any]:
+        """Where to put the new values of these inputs."""
+        self.check()
+        claimed = self._claim(positions)
+        pairs = [(x, i in claimed) for i, x in zip(positions, old, strict=True)]
+        self.grow(sum([x.nbytes for x, is_ours in pairs if not is_ours]))
+        targets = [x if is_ours else empty(x.shape, x.dtype) for x, is_ours in pairs]
+        self.is_final = True
+        return targets
 
     def grow(self, size: int) -> None:
         self.extra += size

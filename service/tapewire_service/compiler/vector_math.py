@@ -1,7 +1,8 @@
-"""exp, log and tanh in C without branches or calls, so that loops over them vectorize.
+"""exp, log, tanh and erf in C without branches or calls, so that loops over them vectorize.
 
 Each is within 4 ULP, and right at NaN, the infinities, signed zeros and subnormals. The
-polynomials are Taylor series on a reduced range, taken far enough to be below half an ULP.
+polynomials are Taylor series on a reduced range, taken far enough to be below half an ULP; only
+the tail of erf is a Chebyshev interpolant.
 """
 
 from __future__ import annotations
@@ -48,10 +49,34 @@ TW_FN $T tw_log$f($T x) {
     const $T edge = x == 0 ? -tw_infinity$f() : x < 0 ? tw_$T(~($U)0 >> 1) : x;
     return (x > 0) & (x < tw_infinity$f()) ? result : edge;
 }
+
+/* From 1 on, erfc(x) e^(x^2) is smooth in 1 / x. Past the limit, erf rounds to 1. */
+TW_FN $T tw_erf$f($T x) {
+    const $T a = fabs$f(x) > $erf_limit ? $erf_limit : fabs$f(x), z = a * a;
+    const $T u = TW_FMA$f(1 / a, $erf_scale, $erf_shift);
+    $I k;
+    const $T tail = (1 + tw_reduce$f(-z, &k)) * $erf_tail;
+    return copysign$f(a < 1 ? TW_FMA$f(a, $erf_series, a) : 1 - tail * tw_two_to$f(k), x);
+}
 """)
 
 
-def _functions(name: str, exp_terms: int, log_terms: int) -> str:
+def _erf_tail(limit: float, degree: int) -> tuple[list[float], float, float]:
+    """A polynomial, and the scale and shift that take 1 / x to its variable."""
+    scale, shift = 2 / (1 - 1 / limit), -(limit + 1) / (limit - 1)
+    count, series = degree + 1, []
+    angles = [math.pi * (i + 0.5) / count for i in range(count)]
+    points = [scale / (math.cos(angle) - shift) for angle in angles]
+    values = [math.erfc(x) * math.exp(x * x) for x in points]
+    for n in range(count):
+        terms = [y * math.cos(n * angle) for y, angle in zip(values, angles, strict=True)]
+        series.append(math.fsum(terms) * (2 if n else 1) / count)
+    return [*np.polynomial.chebyshev.cheb2poly(series)], scale, shift
+
+
+def _functions(
+    name: str, exp_terms: int, log_terms: int, erf_terms: int, erf_degree: int, erf_limit: float
+) -> str:
     info = np.finfo(np.float32 if name == "float" else np.float64)
     suffix, mantissa = "f" if name == "float" else "", int(info.nmant)
 
@@ -67,7 +92,18 @@ def _functions(name: str, exp_terms: int, log_terms: int) -> str:
     # The high part has so few bits that its product with any exponent is exact.
     ln2, scale = Decimal(2).ln(), 2 ** (mantissa // 2)
     high = math.floor(ln2 * scale) / scale
+    tail, erf_scale, erf_shift = _erf_tail(erf_limit, erf_degree)
+    erf = [
+        2 / math.sqrt(math.pi) * (-1) ** n / math.factorial(n) / (2 * n + 1)
+        for n in range(erf_terms)
+    ]
+    erf[0] = 0.12837916709551257  # 2 / sqrt(pi) - 1, without the rounding of the sum
     return _TEMPLATE.substitute(
+        erf_limit=number(erf_limit),
+        erf_scale=number(erf_scale),
+        erf_shift=number(erf_shift),
+        erf_tail=horner("u", tail),
+        erf_series=horner("z", erf),
         T=name,
         f=suffix,
         I=f"i{info.bits}",
@@ -97,6 +133,6 @@ SOURCE = (
 #define TW_FMA TW_FMAf
 #endif
 """
-    + _functions("float", exp_terms=6, log_terms=4)
-    + _functions("double", exp_terms=12, log_terms=10)
+    + _functions("float", exp_terms=6, log_terms=4, erf_terms=11, erf_degree=8, erf_limit=4)
+    + _functions("double", exp_terms=12, log_terms=10, erf_terms=19, erf_degree=22, erf_limit=6)
 )

@@ -8,13 +8,16 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
+from tapewire.ir.control import Loop
 from tapewire.ir.dtypes import HostArray
 from tapewire.ir.graph import Graph
 from tapewire.ir.types import TensorType
+from tapewire_service.compiler.backend import FastLoop
 from tapewire_service.compiler.kernel import Launch
 from tapewire_service.compiler.plan import Plan, compile_plan
-from tapewire_service.compiler.schedule import Policy
+from tapewire_service.compiler.policy import Policy
 from tapewire_service.compiler.supervisor import Supervisor
+from tapewire_service.kernels.table import KERNELS
 
 
 class Device(ABC):
@@ -29,6 +32,7 @@ class Device(ABC):
     """Whether reading an array costs nothing and cannot wait."""
     xp: Any
     policy: Policy
+    library: Mapping[str, Callable[..., Any]] = KERNELS
 
     @abstractmethod
     def active(self) -> AbstractContextManager[object]:
@@ -36,6 +40,10 @@ class Device(ABC):
 
     @abstractmethod
     def launchers(self, launches: Sequence[Launch]) -> list[Callable[..., None]]: ...
+
+    def fast_loop(self, loop: Loop) -> FastLoop | None:
+        """The whole loop as one kernel, if the device can do that."""
+        return None
 
     @abstractmethod
     def to_host(self, array: Any) -> HostArray:
@@ -46,10 +54,14 @@ class Device(ABC):
         """Waits until the work that was started has finished."""
 
     def compile(
-        self, graph: Graph, sizes: Mapping[str, int], borrowed: Collection[int] = ()
+        self,
+        graph: Graph,
+        sizes: Mapping[str, int],
+        updated: Sequence[int] = (),
+        borrowed: Collection[int] = (),
     ) -> Plan:
         with self.active():
-            return compile_plan(graph, sizes, self, borrowed)
+            return compile_plan(graph, sizes, self, updated, borrowed)
 
     def run(self, plan: Plan, arrays: Sequence[Any], supervisor: Supervisor) -> tuple[Any, ...]:
         with self.active():

@@ -1,4 +1,4 @@
-"""The CPU device: NumPy, with generated C for elementwise chains."""
+"""The CPU device: NumPy, with generated C for what fuses."""
 
 from __future__ import annotations
 
@@ -6,33 +6,46 @@ import contextlib
 import logging
 import os
 import platform
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from tapewire.errors import ResourceExhausted
+from tapewire.ir.control import Loop
 from tapewire.ir.dtypes import HostArray
 from tapewire.ir.elementwise import POINTWISE
+from tapewire_service.compiler.backend import FastLoop
+from tapewire_service.compiler.c_loops import native_loop
 from tapewire_service.compiler.expressions import SCALAR_ON_CPU
 from tapewire_service.compiler.kernel import Launch
-from tapewire_service.compiler.schedule import Policy
+from tapewire_service.compiler.policy import Policy
 from tapewire_service.devices.base import Device
-from tapewire_service.devices.c_compiler import CCompiler, CompilerError
+from tapewire_service.devices.native.compiler import CompilerError
+from tapewire_service.devices.native.runtime import Native, usable_cores
+from tapewire_service.kernels.table import KERNELS, matmul
 
 log = logging.getLogger(__name__)
 
 
 @cache
-def _find_compiler(kernel_cache: Path) -> CCompiler | None:
+def _find_compiler(kernel_cache: Path) -> Native | None:
     try:
-        return CCompiler(kernel_cache)
+        return Native(kernel_cache)
     except CompilerError as error:
         log.warning("The CPU runs on plain NumPy, without fused kernels, because %s", error)
         return None
+
+
+@contextlib.contextmanager
+def _storing_kernels() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise ResourceExhausted(f"the server cannot store a kernel: {error.strerror}") from error
 
 
 def _physical_memory() -> int:
@@ -46,24 +59,26 @@ class CpuDevice(Device):
     is_host = True
 
     def __init__(self, index: int, kernel_cache: Path) -> None:
-        self._compiler = _find_compiler(kernel_cache)
+        self._native = native = _find_compiler(kernel_cache)
         self.name = f"cpu:{index}"
-        self.description = f"{platform.machine()}, {os.cpu_count()} cores"
-        self.kernels = "c" if self._compiler else "numpy"
+        self.description = f"{platform.machine()}, {usable_cores()} cores"
+        self.kernels = "c" if native else "numpy"
         self.memory_bytes = _physical_memory()
-        fusable = POINTWISE - SCALAR_ON_CPU if self._compiler else frozenset()
-        self.policy = Policy(fusable, min_nodes=2, min_elements=1024)
+        fusable = POINTWISE - SCALAR_ON_CPU if native else frozenset()
+        self.policy = Policy(fusable, min_elements=1024, min_alone=1 << 16)
+        if native and native.has_blas:
+            self.library = {**KERNELS, "matmul": partial(matmul, product=native.product)}
 
     def active(self) -> AbstractContextManager[object]:
         return np.errstate(all="ignore")
 
     def launchers(self, launches: Sequence[Launch]) -> list[Callable[..., None]]:
-        try:
-            return self._compiler.load([x.kernel for x in launches]) if self._compiler else []
-        except OSError as error:
-            raise ResourceExhausted(
-                f"the server cannot store a kernel: {error.strerror}"
-            ) from error
+        with _storing_kernels():
+            return self._native.launchers(launches) if self._native and launches else []
+
+    def fast_loop(self, loop: Loop) -> FastLoop | None:
+        with _storing_kernels():
+            return self._native.fast_loop(x) if self._native and (x := native_loop(loop)) else None
 
     def to_host(self, array: Any) -> HostArray:
         return np.asarray(array)

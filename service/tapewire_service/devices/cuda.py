@@ -1,4 +1,4 @@
-"""A CUDA device: CuPy, with one stream, a limited pool, and generated elementwise kernels."""
+"""A CUDA device: CuPy, with one stream, a limited pool, and generated kernels."""
 
 from __future__ import annotations
 
@@ -6,22 +6,22 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from tapewire.ir.dtypes import HostArray
+import numpy as np
+
+from tapewire.ir.dtypes import INT64, HostArray
 from tapewire.ir.elementwise import POINTWISE
 from tapewire.lru import Lru
 from tapewire_service.compiler import cuda_source
 from tapewire_service.compiler.kernel import Kernel, Launch
-from tapewire_service.compiler.schedule import Policy
+from tapewire_service.compiler.policy import Policy
 from tapewire_service.devices.base import Device
-
-_THREADS, _MAX_BLOCKS = 256, 1 << 16
 
 
 class CudaDevice(Device):
     kernels = "cuda"
     is_host = False
     # Even a lone op is generated, so that it follows NumPy's rules rather than CuPy's.
-    policy = Policy(POINTWISE, min_nodes=1, min_elements=0)
+    policy = Policy(POINTWISE, max_row=1 << 16, task_elements=1024, column_rows=16)
 
     def __init__(self, index: int, cupy: Any, cupyx: Any, memory_fraction: float) -> None:
         """The pool may take `memory_fraction` of what is free on the card now."""
@@ -55,11 +55,14 @@ class CudaDevice(Device):
     def _launcher(self, launch: Launch) -> Callable[..., None]:
         def build() -> Any:  # CuPy keeps the compiled code on disk
             source = cuda_source.source(launch.kernel)
-            return self.xp.RawKernel(source, cuda_source.NAME, options=cuda_source.OPTIONS)
+            kernel = self.xp.RawKernel(source, cuda_source.NAME, options=cuda_source.OPTIONS)
+            kernel.compile()  # now, as a finale must not fail
+            return kernel
 
         kernel = self._compiled.fetch(launch.kernel, build)
-        grid, block = (min(-(-launch.size // _THREADS), _MAX_BLOCKS),), (_THREADS,)
-        return lambda *arrays: kernel(grid, block, arrays)
+        blocks, lanes = cuda_source.geometry(launch)
+        parameters = self.xp.asarray(np.array([*launch.parameters, lanes], INT64))
+        return lambda *arrays: kernel((blocks,), (cuda_source.THREADS,), (parameters, *arrays))
 
     def to_host(self, array: Any) -> HostArray:
         with self.active():

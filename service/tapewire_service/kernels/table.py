@@ -156,12 +156,13 @@ def _recurrence(xp: Any, a: Any, b: Any) -> Any:
     return y.astype(b.dtype, copy=False)
 
 
-def _matmul(xp: Any, a: Any, b: Any, chain: int) -> Any:
+def matmul(xp: Any, a: Any, b: Any, chain: int, product: Kernel | None = None) -> Any:
+    """`product` stands in for `xp.matmul`."""
     # NumPy has no BLAS path for halves. cuBLAS has one for float16, and accumulates in float32.
     wide = a.dtype if a.dtype == FLOAT16 and xp.__name__ != "numpy" else accumulator(a.dtype)
     if wide != a.dtype:
-        return _matmul(xp, a.astype(wide), b.astype(wide), chain).astype(a.dtype)
-    result = xp.matmul(a, b)
+        return matmul(xp, a.astype(wide), b.astype(wide), chain, product).astype(a.dtype)
+    result = (product or xp.matmul)(a, b)
     # A factor that is not finite spoils a whole row or column, so one of each shows it.
     if chain and not xp.isfinite(result[..., :1, :] if chain == 1 else result[..., :1]).all():
         g, factor = (a, b) if chain == 1 else (b, a)
@@ -214,7 +215,7 @@ KERNELS: dict[str, Kernel] = {
     "argmax": _position("argmax"),
     "argmin": _position("argmin"),
     "recurrence": _recurrence,
-    "matmul": _matmul,
+    "matmul": matmul,
     **FOURIER_KERNELS,
     **LINALG_KERNELS,
 }

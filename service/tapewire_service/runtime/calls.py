@@ -119,8 +119,8 @@ def _execute(call: Call, inputs: list[Operand], session: Session) -> list[Value]
     # Once a plan has written in place and ended, nothing may fail: no tape, and no move.
     in_place = not call.tapes and all(x.device is device for x in targets)
     with variables.writing(inputs):
-        values, lent = variables.snapshot(inputs, function.patched if in_place else ())
-        outputs, updates = apply(function, values, device, meter, call.tapes, lent)
+        values, loan = variables.snapshot(inputs, function.updated * in_place, function.patched)
+        outputs, updates = apply(function, values, device, meter, call.tapes, loan)
         moved = [new.on(x.device, meter) for x, new in zip(targets, updates, strict=True)]
         variables.commit(targets, moved)
     return outputs

@@ -5,15 +5,17 @@ from __future__ import annotations
 import hashlib
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import cached_property
+from typing import NamedTuple
 
 from tapewire.errors import Error, NotFound, quote
 from tapewire.ir import types
 from tapewire.ir.connectivity import dependencies, members
-from tapewire.ir.control import walk
+from tapewire.ir.control import graphs_of, walk
 from tapewire.ir.definition import Definition, from_json
 from tapewire.ir.graph import Graph
+from tapewire.ir.ops import VIEWS
 from tapewire.ir.types import TensorType
 from tapewire.lru import Lru
 from tapewire_service.autodiff.reverse import expand
@@ -24,6 +26,16 @@ from tapewire_service.devices.base import Device
 from tapewire_service.kernels.updates import IN_PLACE
 from tapewire_service.runtime.memory import Buffer, Meter
 from tapewire_service.runtime.promise import running
+
+
+class Loan(NamedTuple):
+    """The inputs that a call may change from its start, and how it asks for others at its end."""
+
+    borrowed: tuple[int, ...]
+    claim: Callable[[Sequence[int]], Collection[int]]
+
+
+NO_LOAN = Loan((), lambda positions: ())
 
 
 class Function:
@@ -57,25 +69,40 @@ class Function:
 
     @cached_property
     def patched(self) -> tuple[int, ...]:
-        """The updated inputs, if the def replaces parts of arrays, and so may do that in place.
+        """The updated inputs of which the def replaces parts, which it may do in place.
 
         Readers of a variable wait while that goes on, so a def that may never end has none.
         """
-        ops = {node.op for node in walk(self.graph)}
-        return () if "while" in ops or ops.isdisjoint(IN_PLACE) else self.updated
+        graph = self.graph
+        if any(node.op == "while" for node in walk(graph)):
+            return ()
+        roots, sparse, found = {name: name for name in graph.inputs}, set[str](), set[str]()
+        for node in graph.nodes:
+            inner = [x for nested in graphs_of(node).values() for x in walk(nested)]
+            if node.op in IN_PLACE:
+                sparse.add(node.outputs[0])
+                found.add(roots.get(node.inputs[0], ""))
+            elif any(x.op in IN_PLACE for x in inner) or (
+                node.op == "add" and not sparse.isdisjoint(node.inputs)
+            ):
+                found.update(roots.get(x, "") for x in node.inputs)
+            elif (node.op in VIEWS or node.op == "reassign") and node.inputs[-1] in roots:
+                roots[node.outputs[0]] = roots[node.inputs[-1]]
+        return tuple(i for i in self.updated if graph.inputs[i] in found)
 
     def plan(
         self, given: Sequence[TensorType], device: Device, borrowed: tuple[int, ...] = ()
     ) -> Plan:
         key = (device, borrowed, *given)
         return self._plans.get(key) or self._plans.put(
-            key, device.compile(self._expanded, self.bind(given), borrowed)
+            key, device.compile(self._expanded, self.bind(given), self.updated, borrowed)
         )
 
     def run(
-        self, inputs: Sequence[Buffer], device: Device, meter: Meter, borrowed: tuple[int, ...] = ()
+        self, inputs: Sequence[Buffer], device: Device, meter: Meter, loan: Loan = NO_LOAN
     ) -> list[Buffer]:
-        """It may change the `borrowed` inputs, unless it fails or is cancelled."""
+        """It may change the inputs on `loan`, unless it fails or is cancelled."""
+        borrowed, claim = loan
         plan = self.plan([x.type for x in inputs], device, borrowed)
         meter.admit(plan.peak_bytes, device)
         inputs = [x if x.device is device else x.on(device, meter) for x in inputs]
@@ -83,10 +110,12 @@ class Function:
             running.check,
             lambda size: meter.admit(plan.peak_bytes + size, device),
             [inputs[i].array for i in borrowed],
+            claim,
         )
         try:
             arrays = device.run(plan, [x.array for x in inputs], boss)
-            boss.check()
+            if not boss.is_final:
+                boss.check()
         except BaseException as error:
             device.undo(boss)
             if isinstance(error, Error):

@@ -17,12 +17,13 @@ class Meter:
     """Counts the buffers that a session made, wherever they are now. `total` is the server's."""
 
     def __init__(self, total: Meter | None = None) -> None:
-        self.tensors = self.bytes = self.peak = 0
+        self.tensors = self.bytes = self.peak = self.changes = 0
         self.launches = 0  # of fused kernels
         self._total = total
 
     def add(self, tensors: int, size: int) -> None:
         with _lock:
+            self.changes += 1
             self.tensors += tensors
             self.bytes += size
             if self.bytes > self.peak:

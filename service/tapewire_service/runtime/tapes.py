@@ -14,7 +14,7 @@ from collections.abc import Sequence
 
 from tapewire.ir.dtypes import is_inexact
 from tapewire_service.devices.base import Device
-from tapewire_service.runtime.functions import Derivative, Function
+from tapewire_service.runtime.functions import NO_LOAN, Derivative, Function, Loan
 from tapewire_service.runtime.memory import Buffer, Meter
 
 _numbers = itertools.count()
@@ -104,7 +104,7 @@ def apply(
     device: Device,
     meter: Meter,
     tapes: Sequence[Tape],
-    borrowed: tuple[int, ...] = (),
+    loan: Loan = NO_LOAN,
 ) -> tuple[list[Value], list[Buffer]]:
     """Run a function, and record it on the tapes that track an input which reaches an output.
 
@@ -118,7 +118,7 @@ def apply(
             wrt |= watched
     buffers, count = [x.buffer for x in inputs], len(function.graph.outputs)
     if not recorders:
-        results = function.run(buffers, device, meter, borrowed)
+        results = function.run(buffers, device, meter, loan)
         return [Value(x) for x in results[:count]], results[count:]
 
     derivative = function.derivative(wrt)

@@ -15,6 +15,7 @@ from tapewire.errors import Conflict, NotFound, quote
 from tapewire.ir import types
 from tapewire.ir.dtypes import is_inexact
 from tapewire.ir.graph import check_name
+from tapewire_service.runtime.functions import NO_LOAN, Loan
 from tapewire_service.runtime.memory import Buffer
 from tapewire_service.runtime.promise import running
 from tapewire_service.runtime.tapes import Entry, Value
@@ -37,6 +38,7 @@ class Variable:
         self.type, self.device = buffer.type, buffer.device
         self.buffer: Buffer | None = buffer
         self.lock, self.lent = threading.Lock(), False
+        self.reads = 0
         entry = Entry(trainable=trainable)
         self.id = entry.number
         self._link = (entry, 0) if is_inexact(buffer.type.dtype) else None
@@ -49,6 +51,7 @@ class Variable:
         if self.buffer is None:
             label = "this variable" if self.name is None else f"the variable {quote(self.name)}"
             raise NotFound(f"{label} has been deleted or replaced")
+        self.reads += 1
         return Value(self.buffer, self._link)
 
     def _is_sole_holder(self) -> bool:
@@ -79,23 +82,34 @@ _SOLE = (
 
 
 def snapshot(
-    operands: Sequence[Value | Variable], borrow: Sequence[int] = ()
-) -> tuple[list[Value], tuple[int, ...]]:
-    """The operands' values at one moment, and which of `borrow` the caller may change.
-
-    Only a caller that is `writing` may borrow.
-    """
+    operands: Sequence[Value | Variable], updated: Sequence[int] = (), patched: Sequence[int] = ()
+) -> tuple[list[Value], Loan]:
+    """The operands' values at one moment. A caller that is `writing` may borrow the `updated` ones
+    that nothing else holds: those `patched` at once, and the rest if nobody has read them since."""
+    variables = [x for x in operands if type(x) is Variable]
+    if not variables:
+        return operands, NO_LOAN  # type: ignore[return-value]
     with _state:
-        while any(type(x) is Variable and x.lent for x in operands):
+        while any(x.lent for x in variables):
             _state.wait(_POLL)
             running.check()
-        lent = []
-        for i in borrow:
-            x = operands[i]
-            if isinstance(x, Variable) and operands.count(x) == 1 and x._is_sole_holder():
-                x.lent = True
-                lent.append(i)
-        return [x._value() if isinstance(x, Variable) else x for x in operands], tuple(lent)
+        sole = {
+            i: (x, x.reads + 1)  # so one that is given twice is never lent
+            for i in updated
+            if type(x := operands[i]) is Variable and x._is_sole_holder()
+        }
+        values = [x._value() if isinstance(x, Variable) else x for x in operands]
+        if not sole:
+            return values, NO_LOAN
+
+        def claim(positions: Sequence[int]) -> set[int]:
+            with _state:
+                free = {i for i in positions if i in sole and sole[i][0].reads == sole[i][1]}
+                for i in free:
+                    sole[i][0].lent = True
+            return free
+
+        return values, Loan(tuple(sorted(claim(patched))) if patched else (), claim)
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from tapewire.ir.builder import Builder
 from tapewire.ir.dtypes import BY_NAME, finfo, kind
 from tapewire.ir.elementwise import ELEMENTWISE, POINTWISE
 from tapewire.ir.types import TensorType
-from tapewire_service.compiler.schedule import Policy
+from tapewire_service.compiler.policy import Policy
 from tapewire_service.kernels.interpreter import interpret
 from tests.support.graphs import run_on
 
@@ -22,7 +22,7 @@ REAL = [x for x in BY_NAME.values() if x.kind != "c"]
 @pytest.fixture
 def generating(backend):
     device = copy.copy(backend)
-    device.policy = Policy(POINTWISE, min_nodes=1, min_elements=0)
+    device.policy = Policy(POINTWISE)
     return device
 
 
@@ -103,7 +103,7 @@ def test_float16_rounds_as_numpy_does(generating):
 )
 def test_the_vectorized_functions_are_within_4_ulp(server, op, dtype):
     device, rng = copy.copy(server.runtime.device(None)), np.random.default_rng(0)
-    device.policy = Policy(POINTWISE, 1, 0)
+    device.policy = Policy(POINTWISE)
     any_bits = np.frombuffer(rng.bytes(1_600_000), dtype)
     x = np.concatenate(
         [any_bits, *(rng.uniform(-r, r, 100_000).astype(dtype) for r in (2, 110, 750))]

@@ -51,7 +51,7 @@ def test_a_value_that_is_read_through_a_view_is_stored_first(backend):
     assert_same(found, f(X), exact=True)
 
 
-def test_a_long_chain_frees_as_it_goes(backend):
+def test_a_long_chain_reuses_one_array(backend):
     def f(x):
         for _ in range(500):
             x = x * 0.5 + 1
@@ -59,7 +59,7 @@ def test_a_long_chain_frees_as_it_goes(backend):
 
     (found,), plan = run_on(backend, graph_of(f, X), [X])
     assert_same(found, f(X), exact=True)
-    assert plan.peak_bytes == 2 * X.nbytes
+    assert plan.peak_bytes == X.nbytes
 
 
 def test_a_small_result_does_not_keep_its_base_alive(server):

@@ -12,11 +12,10 @@ import shutil
 import subprocess
 import tempfile
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
-
-import numpy as np
+from typing import NamedTuple
 
 from tapewire.lru import Lru
 from tapewire_service.compiler import c_source
@@ -24,37 +23,40 @@ from tapewire_service.compiler.kernel import Kernel
 
 # None of these changes a result: no fast-math, and no multiply-add that the source did not ask for.
 _FLAGS = (
-    *("-O2", "-shared", "-fPIC", "-pipe", "-w", "-fopenmp-simd", "-fwrapv"),
+    *("-O2", "-shared", "-fPIC", "-pipe", "-w", "-fopenmp-simd", "-fwrapv", "-fno-strict-aliasing"),
     *("-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math"),
 )
 _TUNINGS = (("-march=native", "-mprefer-vector-width=512"), ("-march=native",), ())
 _MAX_FILES = 4096
-_PROBE = c_source.PRELUDE + "void *address(void *array) { return TW_DATA(array); }\n"
 
 
 class CompilerError(Exception):
     """There is no working C compiler, or it refused the source."""
 
 
-class _Library:
-    """Unloaded when the last of its functions is dropped."""
+class Library(ctypes.CDLL):
+    """Unloaded when it is collected."""
 
     def __init__(self, path: Path) -> None:
-        self._dll = ctypes.CDLL(str(path))
-        weakref.finalize(self, _ctypes.dlclose, self._dll._handle).atexit = False
+        super().__init__(str(path))
+        self.unloading = weakref.finalize(self, _ctypes.dlclose, self._handle)
+        self.unloading.atexit = False
 
-    def function(self, name: str, arguments: int, result: Any = None) -> Any:
-        function: Any = ctypes.CFUNCTYPE(result, *[ctypes.py_object] * arguments)((name, self._dll))
-        function.library = self
-        return function
+    def symbol(self, name: str) -> Symbol:
+        return Symbol(ctypes.cast(self[name], ctypes.c_void_p).value or 0, self)
+
+
+class Symbol(NamedTuple):
+    address: int
+    library: Library  # which must outlive every use of the address
 
 
 class CCompiler:
     """Uses `$CC`, else `cc`. Equal kernels are compiled once for each compiler and processor."""
 
-    def __init__(self, cache: Path) -> None:
-        self._cache = cache
-        self._loaded: Lru[Kernel, Any] = Lru(1024)
+    def __init__(self, cache: Path, jobs: int) -> None:
+        self._cache, self._jobs = cache, jobs
+        self._loaded: Lru[Kernel, Symbol] = Lru(1024)
         for tuning in _TUNINGS:
             self._command = [*shlex.split(os.environ.get("CC") or "cc"), *_FLAGS, *tuning]
             try:
@@ -65,17 +67,6 @@ class CCompiler:
                 if not tuning:
                     raise
         self._salt = repr([self._command, macros, c_source.PRELUDE])
-        self._check()
-
-    def _check(self) -> None:
-        name, array = self._name(_PROBE), np.zeros(1)
-        try:
-            self._cache.mkdir(parents=True, exist_ok=True, mode=0o700)
-            library = self._open(name) or self._build(_PROBE, [name])
-        except OSError as error:
-            raise CompilerError(f"the kernel cache cannot be used: {error}") from error
-        if library.function("address", 1, ctypes.c_void_p)(array) != array.ctypes.data:
-            raise CompilerError("this Python does not lay out arrays as the kernels expect")
 
     def _run(self, arguments: Sequence[str], source: str) -> str:
         try:
@@ -90,19 +81,19 @@ class CCompiler:
     def _name(self, source: str) -> str:
         return "k" + hashlib.sha256((self._salt + source).encode()).hexdigest()[:32]
 
-    def _open(self, name: str) -> _Library | None:
+    def _open(self, name: str) -> Library | None:
         path = self._cache / f"{name}.so"
         with contextlib.suppress(OSError):
             os.utime(path)
-            return _Library(path)
+            return Library(path)
         return None
 
-    def _build(self, source: str, names: Sequence[str]) -> _Library:
-        """One run of the compiler for all; the library is then filed under each kernel's name."""
+    def _build(self, source: str, names: Sequence[str]) -> Library:
+        """One run of the compiler for all; the library is then filed under each name."""
         self._cache.mkdir(parents=True, exist_ok=True, mode=0o700)
         with tempfile.TemporaryDirectory(dir=self._cache) as scratch:
             built = Path(scratch, "built.so")
-            self._run(["-o", str(built), "-lm"], source)
+            self._run(["-o", str(built), "-lm", "-pthread"], source)
             with built.open("rb") as file:
                 os.fsync(file.fileno())  # loading a file that a crash left short would be fatal
             for name in names:
@@ -112,7 +103,7 @@ class CCompiler:
                 except OSError:
                     shutil.copy(built, copy)
                 copy.replace(self._cache / f"{name}.so")
-            library = _Library(built)
+            library = Library(built)
         with contextlib.suppress(OSError):  # another server may be pruning too
             files = list(self._cache.glob("*.so"))
             if len(files) > _MAX_FILES:
@@ -120,21 +111,29 @@ class CCompiler:
                     path.unlink()
         return library
 
-    def load(self, kernels: Sequence[Kernel]) -> list[Any]:
-        """A callable for each kernel, which takes ndarrays and releases the GIL."""
-        functions = {kernel: self._loaded.get(kernel) for kernel in kernels}
-        names = {
-            kernel: self._name(c_source.function(kernel, "kernel"))
-            for kernel, function in functions.items()
-            if function is None
-        }
-        libraries = {name: self._open(name) for name in names.values()}
-        missing = {name: kernel for kernel, name in names.items() if libraries[name] is None}
-        if missing:
-            source = "".join(c_source.function(kernel, name) for name, kernel in missing.items())
-            built = self._build(c_source.PRELUDE + source, list(missing))
+    def library(self, source: str) -> Library:
+        name = self._name(source)
+        return self._open(name) or self._build(source, [name])
+
+    def _build_all(self, kernels: Mapping[str, Kernel]) -> dict[str, Library]:
+        """Several compilers share the work, once there is enough to repay starting them."""
+
+        def build(names: list[str]) -> dict[str, Library]:
+            source = "".join(c_source.function(kernels[name], name) for name in names)
+            return dict.fromkeys(names, self._build(c_source.PRELUDE + source, names))
+
+        ordered = sorted(kernels, key=lambda name: len(kernels[name].body))
+        jobs = min(self._jobs, (len(ordered) + 1) // 2)
+        with ThreadPoolExecutor(jobs) as pool:
+            parts = pool.map(build, [ordered[i::jobs] for i in range(jobs)])
+            return {name: library for part in parts for name, library in part.items()}
+
+    def load(self, kernels: Sequence[Kernel]) -> list[Symbol]:
+        symbols = {x: symbol for x in kernels if (symbol := self._loaded.get(x))}
+        names = {x: self._name(c_source.function(x, "kernel")) for x in {*kernels} - {*symbols}}
+        libraries = {name: found for name in names.values() if (found := self._open(name))}
+        if missing := {name: kernel for kernel, name in names.items() if name not in libraries}:
+            libraries |= self._build_all(missing)
         for kernel, name in names.items():
-            arguments = 1 + len(kernel.loads) + len(kernel.stores)
-            function = (libraries[name] or built).function(name, arguments)
-            functions[kernel] = self._loaded.put(kernel, function)
-        return [functions[kernel] for kernel in kernels]
+            symbols[kernel] = self._loaded.put(kernel, libraries[name].symbol(name))
+        return [symbols[kernel] for kernel in kernels]

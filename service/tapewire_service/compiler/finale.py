@@ -1,0 +1,54 @@
+"""Writing a variable's new value over its old one, in a call that must change nothing if it fails.
+
+The kernels that do so run last, when all else has succeeded and they have their memory. Nothing
+can fail after that, so there is nothing to undo.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from tapewire.ir.graph import Node
+from tapewire_service.compiler.kernel import Launch
+from tapewire_service.compiler.schedule import Schedule, reads_of
+
+_MIN_BYTES = 64 * 1024
+
+
+class Finale(NamedTuple):
+    launches: list[Launch]
+    targets: dict[str, int]  # a store -> the position of the input that it may overwrite
+
+
+def with_finale(schedule: Schedule, updates: Mapping[str, int]) -> tuple[Schedule, Finale]:
+    """`updates` has the input's position for each new value. The finale's launches go last."""
+    graph, layouts, steps = schedule
+    acts = [x for x in steps if not isinstance(x, Node) or layouts[x.outputs[0]].base in x.outputs]
+    needed = {layouts[x].base for step in acts for x in reads_of(step)}
+    returned = {layouts[x].base for x in graph.outputs}
+    needed.update(layouts[x].base for x in graph.outputs if layouts[x].base != x)
+    finale, read_later = Finale([], {}), set[str]()
+    for launch in reversed(schedule.launches):
+        kernel = launch.kernel
+        is_plain = not kernel.reduces_rows and all(x.kind == "element" for x in kernel.stores)
+        if not is_plain or not needed.isdisjoint(launch.stores):
+            continue
+        targets = {
+            name: updates[name]
+            for name in launch.stores
+            if name in updates
+            and (old := graph.inputs[updates[name]]) not in returned
+            and old not in read_later
+            and (old in launch.in_order or old not in launch.reads)
+        }
+        if targets:
+            finale.launches.insert(0, launch)
+            finale.targets.update(targets)
+            read_later.update(launch.reads)
+    if sum(graph.types[x].nbytes for x in finale.targets) < _MIN_BYTES:
+        return schedule, Finale([], {})
+    moved = {id(x) for x in finale.launches}
+    return schedule._replace(
+        steps=[*(x for x in steps if id(x) not in moved), *finale.launches]
+    ), finale

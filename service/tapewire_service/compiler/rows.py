@@ -1,0 +1,151 @@
+"""The statements that compute one row of a kernel. C and CUDA differ only in the loops around them.
+
+They use the parameters `p`, the arrays `in0`... and `out0`..., and a task's `block`, `row`, first
+column `start` and number of columns `n`. A row takes a pass over `j` for each level of reductions,
+and a last one for its stores, which may therefore overwrite an operand.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+
+from tapewire_service.compiler import expressions
+from tapewire_service.compiler.expressions import define, stored_type
+from tapewire_service.compiler.kernel import Kernel
+from tapewire_service.compiler.reductions import COMBINERS
+
+
+class RowWriter(ABC):
+    leads = "1"
+    """Whether this thread stores what there is only one of in a row."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel, self.dtypes = kernel, kernel.dtypes()
+        self._inner = inner = kernel.rank - 1
+        self.instructions = dict(enumerate(kernel.body, len(kernel.loads) + len(kernel.scalars)))
+        self._varies = [x.inner != "fixed" or inner in x.boxed for x in kernel.loads]  # with `j`
+        self._varies += [False] * len(kernel.scalars)
+        self._levels = [0] * len(self._varies)  # how many passes come before each can be known
+        for op, _, operands in kernel.body:
+            self._varies.append(op not in COMBINERS and any(self._varies[x] for x in operands))
+            self._levels.append(max(self._levels[x] for x in operands) + (op in COMBINERS))
+
+    @abstractmethod
+    def reducing(self, results: Sequence[int]) -> list[str]:
+        """A pass that defines these reductions."""
+
+    @abstractmethod
+    def storing(self, values: Sequence[int], stores: Sequence[str]) -> list[str]:
+        """A pass that runs these statements, which read these values."""
+
+    def arrays(self) -> list[str]:
+        """The declaration of each array argument."""
+        loads, stores = enumerate(self.kernel.loads), enumerate(self.kernel.stores)
+        return [
+            *(f"const {stored_type(x.dtype)} *in{i}" for i, x in loads if x.source == "array"),
+            *(f"{stored_type(self.dtypes[x.value])} *out{i}" for i, x in stores),
+        ]
+
+    def prologue(self) -> list[str]:
+        kernel, first = self.kernel, len(self.kernel.loads)
+        return [
+            "const i64 rows = p[0], height = p[1], segment = p[2], segments = p[3];",
+            f"const i64 width = p[{kernel.size_at(self._inner)}];",
+            *(
+                define(first + i, dtype, expressions.scalar(dtype, f"p[{kernel.scalar_at(i)}]"))
+                for i, dtype in enumerate(kernel.scalars)
+            ),
+        ]
+
+    def needed(self, roots: Iterable[int], known: Iterable[int] = ()) -> list[int]:
+        """In order, the values that vary and lead to these, going no further back than `known`."""
+        found, stops = set(roots), set(known)
+        for number in reversed(self.instructions):
+            if number in found and number not in stops and self._varies[number]:
+                found.update(self.instructions[number].operands)
+        return sorted(x for x in found if self._varies[x])
+
+    def value(self, number: int) -> str:
+        """The statement that defines a load or an elementwise instruction."""
+        dtype = self.dtypes[number]
+        if number in self.instructions:
+            op, _, operands = self.instructions[number]
+            names, source = [f"v{x}" for x in operands], self.dtypes[operands[-1]]
+            return define(number, dtype, expressions.computed(op, names, source, dtype))
+        _, source_, inner, boxed = self.kernel.loads[number]
+        at = {"dense": "j", "fixed": "0", "strided": f"j * step{number}"}[inner]
+        inside = f"(u32)j - low{number} < count{number}" if self._inner in boxed else f"has{number}"
+        if source_ != "array":
+            return define(number, dtype, f"at{number} + {at}" if source_ == "iota" else inside)
+        element = f"at{number}[{at}]"
+        element = f"({inside} ? {element} : 0)" if boxed else element
+        return define(number, dtype, expressions.loaded(dtype, element))
+
+    def _locate(self, i: int) -> list[str]:
+        """Where a load is at the start of the row."""
+        (dtype, source, _, boxed), at = self.kernel.loads[i], self.kernel.offset_at(i)
+        outer = [f"i{axis} * p[{at + 1 + axis}]" for axis in range(self._inner)]
+        index = " + ".join([f"p[{at}]", *outer, f"start * step{i}"])
+        lines = [f"const i64 step{i} = p[{at + self.kernel.rank}];"]
+        if source == "array":
+            lines.append(f"const {stored_type(dtype)} *at{i} = in{i} + ({index});")
+        elif source == "iota":
+            lines.append(f"const i64 at{i} = {index};")
+        ranges = {axis: at + self.kernel.rank + 1 + 2 * k for k, axis in enumerate(boxed)}
+        tests = [
+            f"(u64)(i{x} - p[{k}]) < (u64)p[{k + 1}]" for x, k in ranges.items() if x != self._inner
+        ]
+        if boxed or source == "inside":
+            lines.append(f"const i32 has{i} = {' && '.join(tests) or 1};")
+        if k := ranges.get(self._inner):
+            lines += [
+                f"const u32 low{i} = tw_within(p[{k}] - start, n);",
+                f"const u32 high{i} = tw_within(p[{k}] + p[{k + 1}] - start, n);",
+                f"const u32 count{i} = has{i} ? high{i} - low{i} : 0;",
+            ]
+        return lines
+
+    def _stores(self) -> list[str]:
+        lines, values, stores = [], [], []
+        for i, (number, kind) in enumerate(self.kernel.stores):
+            dtype, value = self.dtypes[number], f"v{number}"
+            if kind == "row":
+                stored = expressions.to_store(dtype, value)
+                lines.append(f"if (start == 0 && {self.leads}) out{i}[row] = {stored};")
+                continue
+            line = "row" if kind == "element" else "block"
+            lines.append(f"{stored_type(dtype)} *to{i} = out{i} + ({line} * width + start);")
+            if kind != "element":
+                stores.append(
+                    define(
+                        so_far := len(self.dtypes) + i,
+                        dtype,
+                        expressions.loaded(dtype, f"to{i}[j]"),
+                    )
+                )
+                both = expressions.combined(kind, dtype, f"v{so_far}", value)
+                value = f"is_first ? {expressions.begun(kind, value)} : {both}"
+            values.append(number)
+            stores.append(f"to{i}[j] = {expressions.to_store(dtype, value)};")
+        if any(x.kind in COMBINERS for x in self.kernel.stores):
+            lines.append("const i32 is_first = row == block * height;")
+        return [*lines, *(self.storing(values, stores) if stores else [])]
+
+    def row(self) -> list[str]:
+        lines = ["i64 i0 = row;"] if self._inner else []
+        for axis in reversed(range(1, self._inner)):
+            size = f"p[{self.kernel.size_at(axis)}]"
+            lines.append(f"const i64 i{axis} = i0 % {size}; i0 /= {size};")
+        for i in range(len(self.kernel.loads)):
+            lines += self._locate(i)
+        numbers = [*range(len(self.kernel.loads)), *self.instructions]
+        reductions = [
+            x for x, instruction in self.instructions.items() if instruction.op in COMBINERS
+        ]
+        for level in range(max(self._levels) + 1):
+            if results := [x for x in reductions if self._levels[x] == level]:
+                lines += self.reducing(results)
+            fixed = [x for x in numbers if self._levels[x] == level and not self._varies[x]]
+            lines += [self.value(x) for x in fixed if x not in reductions]
+        return [*lines, *self._stores()]

@@ -1,0 +1,86 @@
+/* Matrix products: tiles of the result as tasks, each a call of single-threaded BLAS. BLAS's own
+   threads wait for each other by spinning, and stall for many milliseconds when a core is busy. */
+
+enum { ROW_MAJOR = 101, PLAIN = 111, TRANSPOSED = 112 };
+typedef struct { char *data; i64 down, across, order, leading; } Matrix; /* strides are in bytes */
+typedef struct { Array *a, *b; Matrix x, y; char *z; i64 size, m, n, k, height, width, down, across; } Product;
+
+static void *gemm[2], *gemv[2]; /* for floats and doubles, with 64-bit integers */
+
+void use_blas(void *sgemm, void *dgemm, void *sgemv, void *dgemv) {
+    gemm[0] = sgemm, gemm[1] = dgemm, gemv[0] = sgemv, gemv[1] = dgemv;
+}
+
+/* Says whether BLAS can read the last two axes. The stride of an axis of one element is free. */
+static int describe(Array *array, i64 size, Matrix *out) {
+    const i64 rows = array->shape[array->rank - 2], columns = array->shape[array->rank - 1];
+    const i64 down = array->strides[array->rank - 2], across = array->strides[array->rank - 1];
+    if ((columns == 1 || across == size) && (rows == 1 || down >= columns * size))
+        *out = (Matrix){array->data, down, across, PLAIN, rows == 1 ? columns : down / size};
+    else if ((rows == 1 || down == size) && (columns == 1 || across >= rows * size))
+        *out = (Matrix){array->data, down, across, TRANSPOSED, columns == 1 ? rows : across / size};
+    else
+        return 0;
+    return 1;
+}
+
+#define CALL(T, which)                                                                            \
+    if (q->n == 1 || q->m == 1) { /* z = matrix . vector, with the matrix as it is stored */      \
+        const Matrix *matrix = q->n == 1 ? &q->x : &q->y;                                         \
+        const i64 count = m * n, is_plain = (matrix->order == PLAIN) == (q->n == 1);              \
+        ((void (*)(int, int, i64, i64, T, void *, i64, void *, i64, T, void *, i64))gemv[which])( \
+            ROW_MAJOR, is_plain ? PLAIN : TRANSPOSED, is_plain ? count : q->k,                    \
+            is_plain ? q->k : count, 1, q->n == 1 ? x : y, matrix->leading, q->n == 1 ? y : x,    \
+            (q->n == 1 ? q->y.down : q->x.across) / q->size, 0, z, 1);                            \
+    } else                                                                                        \
+        ((void (*)(int, int, int, i64, i64, i64, T, void *, i64, void *, i64, T, void *, i64))    \
+             gemm[which])(ROW_MAJOR, q->x.order, q->y.order, m, n, q->k, 1, x, q->x.leading, y,   \
+                          q->y.leading, 0, z, q->n)
+
+static void tiles(const i64 *p, void *const *unused, i64 task, i64 end, char *scratch) {
+    const Product *q = (const Product *)p;
+    for (; task < end; task++) {
+        const i64 row = task / q->across % q->down * q->height, column = task % q->across * q->width;
+        const i64 m = MIN(q->height, q->m - row), n = MIN(q->width, q->n - column);
+        i64 batch = task / q->across / q->down;
+        char *x = q->x.data + row * q->x.down, *y = q->y.data + column * q->y.across;
+        char *z = q->z + ((batch * q->m + row) * q->n + column) * q->size;
+        for (int axis = q->a->rank - 3; axis >= 0; batch /= q->a->shape[axis--]) {
+            x += batch % q->a->shape[axis] * q->a->strides[axis];
+            y += batch % q->a->shape[axis] * q->b->strides[axis];
+        }
+        if (q->size == 4) { CALL(float, 0); } else { CALL(double, 1); }
+    }
+}
+
+static i64 part(i64 size, i64 parts) { return ((size + parts - 1) / parts + 15) / 16 * 16; }
+
+/* The arrays are a, b and their dense result, none empty, with k > 1. Returns 1, having done
+   nothing, if BLAS cannot read them, or if NumPy would make a @ a.T exactly symmetric. */
+i64 multiply(Tuple *arrays, i64 size) {
+    enum { WORTH_A_THREAD = 1 << 20, LARGE_TILE = 1024 }; /* multiplications; rows or columns */
+    Product q = {arrays->items[0], arrays->items[1], .z = arrays->items[2]->data, .size = size};
+    if (!describe(q.a, size, &q.x) || !describe(q.b, size, &q.y)) return 1;
+    const int rank = q.a->rank;
+    q.m = q.height = q.a->shape[rank - 2], q.k = q.a->shape[rank - 1];
+    q.n = q.width = q.b->shape[rank - 1];
+    if (q.x.data == q.y.data && q.m == q.n && q.x.order != q.y.order) return 1;
+    i64 batches = 1;
+    for (int axis = 0; axis < rank - 2; axis++) batches *= q.a->shape[axis];
+
+    /* Each tile packs its operands again, so the longer side is cut, and no more than it takes to
+       occupy the threads, unless tiles stay large. A matrix that is read once is bound by memory. */
+    const double weight = (double)q.k * (MIN(q.m, q.n) < 8 ? 8.0 / MIN(q.m, q.n) : 1);
+    q.down = q.across = 1;
+    for (;;) {
+        const int is_tall = q.height > q.width;
+        const i64 longer = is_tall ? q.height : q.width, count = batches * q.down * q.across;
+        const int is_wanted = count < threads || (threads > 1 && longer >= 2 * LARGE_TILE);
+        if (!is_wanted || longer < 32 || weight * q.height * q.width < 2 * WORTH_A_THREAD) break;
+        if (is_tall) q.height = part(q.height, 2); else q.width = part(q.width, 2);
+        q.down = (q.m + q.height - 1) / q.height, q.across = (q.n + q.width - 1) / q.width;
+    }
+    const i64 grain = 1 + WORTH_A_THREAD / (weight * q.height * q.width);
+    run((Job){tiles, (i64 *)&q, 0, batches * q.down * q.across, grain});
+    return 0;
+}
