@@ -9,9 +9,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from tapewire.ir.graph import Node
 from tapewire_service.compiler.kernel import Launch
-from tapewire_service.compiler.schedule import Schedule, reads_of
+from tapewire_service.compiler.schedule import Schedule, acting, reads_of
 
 _MIN_BYTES = 64 * 1024
 
@@ -24,8 +23,7 @@ class Finale(NamedTuple):
 def with_finale(schedule: Schedule, updates: Mapping[str, int]) -> tuple[Schedule, Finale]:
     """`updates` has the input's position for each new value. The finale's launches go last."""
     graph, layouts, steps = schedule
-    acts = [x for x in steps if not isinstance(x, Node) or layouts[x.outputs[0]].base in x.outputs]
-    needed = {layouts[x].base for step in acts for x in reads_of(step)}
+    needed = {layouts[x].base for step in acting(steps, layouts) for x in reads_of(step)}
     returned = {layouts[x].base for x in graph.outputs}
     needed.update(layouts[x].base for x in graph.outputs if layouts[x].base != x)
     finale, read_later = Finale([], {}), set[str]()

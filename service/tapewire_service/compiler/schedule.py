@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from tapewire.ir.elementwise import POINTWISE
@@ -128,15 +129,17 @@ def schedule(graph: Graph, policy: Policy) -> Schedule:
         else:
             steps.append(step)
 
-    result.steps.extend(_without_unread(steps, graph))
+    result.steps.extend(_without_unread(steps, graph, layouts))
     return result
 
 
-def _without_unread(steps: Sequence[Step], graph: Graph) -> list[Step]:
-    """Kernels make their own indices and masks, and read through views without making them."""
-    read, kept = set(graph.outputs), []
-    for step in reversed(steps):
-        if not isinstance(step, Node) or not read.isdisjoint(step.outputs):
-            kept.append(step)
-            read.update(reads_of(step))
-    return kept[::-1]
+def acting(steps: Sequence[Step], layouts: Mapping[str, Layout]) -> list[Step]:
+    """All but the views, which are made when something reads them, wherever they stand."""
+    return [x for x in steps if not isinstance(x, Node) or layouts[x.outputs[0]].base in x.outputs]
+
+
+def _without_unread(steps: Sequence[Step], graph: Graph, layouts: dict[str, Layout]) -> list[Step]:
+    """Kernels make their own constants, indices and masks."""
+    operands = itertools.chain(graph.outputs, *map(reads_of, acting(steps, layouts)))
+    read = {layouts[x].base for x in operands}
+    return [x for x in steps if not isinstance(x, Node) or x.inputs or x.outputs[0] in read]
