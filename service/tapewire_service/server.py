@@ -12,6 +12,7 @@ import uvicorn
 from tapewire.errors import InvalidValue, Unavailable
 from tapewire.wire.frames import MAX_FRAME_BYTES
 from tapewire_service.api.app import create_app
+from tapewire_service.api.stream.link import Handshake
 from tapewire_service.devices import heap
 from tapewire_service.devices.discovery import open_devices
 from tapewire_service.runtime.state import Runtime
@@ -55,6 +56,7 @@ class Server(uvicorn.Server):
             log_config=None,
             access_log=False,
             server_header=False,
+            ws=Handshake,
             ws_max_size=MAX_FRAME_BYTES,
             ws_per_message_deflate=False,  # twenty times slower, and floats do not compress
             ws_ping_timeout=None,  # a peer that holds the GIL cannot answer in time

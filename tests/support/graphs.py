@@ -32,6 +32,21 @@ def run_on(device, graph, arrays):
     return [device.to_host(x) for x in outputs], plan
 
 
+def _replaced(a, index, part):
+    a = a.copy()
+    a[index] = part
+    return a
+
+
+def _softmax(a, axis):
+    grown = np.exp(a - a.max(axis=axis, keepdims=True))
+    return grown / grown.sum(axis=axis, keepdims=True)
+
+
+def _in_thirds(a):
+    return a.reshape(len(a), 3, -1)
+
+
 _STEPS = [
     lambda a, b: a + b,
     lambda a, b: a * b,
@@ -58,11 +73,28 @@ _STEPS = [
     lambda a, b: a[np.arange(len(a)) // 2],
     lambda a, b: np.ones_like(a) * 2 + np.zeros_like(b),
     lambda a, b: np.broadcast_to(a[0], a.shape),
+    lambda a, b: _softmax(a, 1) + b,
+    lambda a, b: _softmax(a * b, 0),
+    lambda a, b: _softmax(a.T - b, None) * len(a),
+    lambda a, b: _softmax(_in_thirds(a), 2).reshape(a.shape) * b[0],
+    lambda a, b: (_in_thirds(a) * _in_thirds(b).min(axis=1, keepdims=True)).reshape(a.shape),
+    lambda a, b: _in_thirds(a + b).transpose(1, 0, 2).reshape(a.shape) - a,
+    lambda a, b: a / np.sqrt(1 + (a * a).mean(axis=1))[:, None] + np.tanh(b.sum(axis=1)),
+    lambda a, b: (a * b).mean(axis=0) + (a - b).min(axis=1)[:, None],
+    lambda a, b: _replaced(a, np.s_[1:-1, 2:], np.tanh(b[2:, :-2]) * a[:-2, 1:-1]),
+    lambda a, b: _replaced(a * 2, np.s_[:, 5:], b[3, 5:]) + _replaced(b, np.s_[4:], 0.5),
+    lambda a, b: _replaced(a, np.s_[::2], b[::-2]),
+    lambda a, b: np.roll(a, 2, axis=1) - np.roll(np.exp(-abs(b)), -1, axis=0),
+    lambda a, b: np.pad(a[1:, :-2] * b[:-1, 2:], ((0, 1), (1, 1))).mean(axis=1, keepdims=True) + a,
+    lambda a, b: np.tril(a) + (a @ b).T / len(a),
 ]
 
 
 def random_function(seed, length=14):
-    """A function of three square matrices, whose values are shared, viewed and returned freely."""
+    """A function of three square matrices, whose values are shared, viewed and returned freely.
+
+    Their side must be a multiple of 3.
+    """
     rng = np.random.default_rng(seed)
     steps = [
         (_STEPS[rng.integers(len(_STEPS))], *rng.integers(-3 - i, 0, 2) // (1 + i % 3))

@@ -1,6 +1,8 @@
-"""Compiling CUDA source with NVRTC, which needs no card."""
+"""Compiling CUDA source with NVRTC, which needs no card. No kernel may spill registers."""
 
 from functools import cache
+
+_REPORT = "--ptxas-options=-v"
 
 
 @cache
@@ -10,7 +12,9 @@ def compile_for_cards(source, options):
     for arch in ("sm_80", "sm_90"):
         program = nvrtc.createProgram(source, "kernel.cu", [], [])
         try:
-            nvrtc.compileProgram(program, [f"-arch={arch}", "-ftz=true", *options])
+            nvrtc.compileProgram(program, [f"-arch={arch}", "-ftz=true", _REPORT, *options])
+            report = nvrtc.getProgramLog(program)
+            assert " 0 bytes spill stores, 0 bytes spill loads" in report, f"{report}\n{source}"
             assert nvrtc.getCUBIN(program)
         except nvrtc.NVRTCError:
             raise AssertionError(f"{nvrtc.getProgramLog(program)}\n{source}") from None

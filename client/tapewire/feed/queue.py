@@ -24,7 +24,6 @@ from tapewire.remote import session as sessions
 from tapewire.remote import transfers
 from tapewire.remote.channel import Pending
 from tapewire.wire import commands as c
-from tapewire.wire.frames import inline_bytes
 
 _OUTSIDE = "only enqueue and dequeue can be traced"
 
@@ -93,7 +92,7 @@ class Feed:
             return
         device = self._session._device(context.device)
         command, _held, _ = self._enqueueing(item, device, milliseconds(timeout), None)
-        self._session._channel.ask(command, size=inline_bytes(command.tensors))
+        self._session._channel.ask(command)
 
     def _enqueueing(
         self, item: Any, device: str, timeout_ms: float | None, fill: int | None
@@ -120,9 +119,7 @@ class Feed:
 
         def send(item: Any, fill: int) -> tuple[Pending, int]:
             command, _held, size = self._enqueueing(item, device, None, fill)
-            self._session._channel.send(
-                command, pending := Pending(), size=inline_bytes(command.tensors)
-            )
+            self._session._channel.send(command, pending := Pending())
             return pending, size
 
         return filling.start(self._session._channel, self._name, iter(iterable), bool(close), send)

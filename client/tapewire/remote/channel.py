@@ -1,32 +1,30 @@
 """A stream's client end: commands go out without waiting, and replies find who waits for them.
 
-One thread writes and one reads. A caller only appends to a queue, so Ctrl-C cannot leave half a
-command behind, and commands that pile up share a frame.
+A caller encodes its command and hands it to the sender. One thread reads.
 """
 
 from __future__ import annotations
 
 import contextlib
 import itertools
-import queue
+import socket
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
-
-from websockets.sync.client import ClientConnection
+from typing import Any
 
 from tapewire.errors import Cancelled, Error, SessionLost
 from tapewire.lru import Lru
 from tapewire.remote import sites
 from tapewire.remote.failures import Failure, Failures
+from tapewire.remote.sender import IDLE, Sender
 from tapewire.remote.sites import Site
 from tapewire.wire import commands as c
-from tapewire.wire import frames
+from tapewire.wire import frames, websocket
 from tapewire.wire.replies import Ack, Data, Done, Failed, Printed, Reply
 
 _MAX_UNSENT = 8 * 1024 * 1024
-_IDLE = 0.1  # seconds after which releases leave by themselves
+_CLOSING = 1.0  # seconds that the server has to end the connection
 
 
 class _Thread(threading.local):
@@ -63,59 +61,56 @@ class Pending:
 
     def wait(self) -> None:
         while not self.done:  # a signal that another thread took would not end an endless wait
-            self._gate.acquire(timeout=_IDLE)
+            self._gate.acquire(timeout=IDLE)
 
 
-class _Note(NamedTuple):
-    """What the client remembers of a command until it can fail no more."""
-
-    stamp: int
-    site: Site | None
-    nodes: Sequence[Site | None]
-    pending: Pending | None
+_Note = tuple[int, Site | None, Sequence[Site | None], Pending | None]
+"""A command's stamp, line, def's lines and waiter, which are kept until it can fail no more."""
 
 
 class Channel:
-    def __init__(self, socket: ClientConnection) -> None:
+    def __init__(self, link: socket.socket) -> None:
         self.released: deque[str] = deque()
         """Handles that nothing refers to. Finalizers append here, and do nothing else."""
-        self.bytes_sent = self.bytes_received = 0
+        self.bytes_received = 0
         self.lost: str | None = None
         self.lines: Lru[str, Sequence[Site | None]] = Lru(4096)
         """By id, the lines of defs that tapes have recorded, for a failure in a backward pass."""
-        self._socket = socket
-        self._queue: queue.SimpleQueue[tuple[Any, int, _Note | None] | None] = queue.SimpleQueue()
+        self._socket = link
         self._lock = threading.RLock()
         self._progress = threading.Condition(self._lock)
+        self._sender = Sender(link, self._progress)
         self._stamps = itertools.count(1)
-        self._spent = self._credited = self._queued = self._written = self._cancelled_at = 0
+        self._spent = self._credited = self._cancelled_at = 0
         self._awaited: dict[int, _Note] = {}
         self._unacknowledged: dict[int, _Note] = {}
         self._acknowledged = -1
         self._messages: Lru[int, str] = Lru(10_000)
         self._failures = Failures()
-        for work in (self._write, self._read):
-            threading.Thread(target=work, name=f"tapewire{work.__name__}", daemon=True).start()
+        self._writer = threading.Thread(target=self._write, name="tapewire-write", daemon=True)
+        self._reader = threading.Thread(target=self._read, name="tapewire-read", daemon=True)
+        self._writer.start()
+        self._reader.start()
+
+    @property
+    def bytes_sent(self) -> int:
+        return self._sender.bytes_sent
 
     def send(
-        self,
-        command: c.Command,
-        pending: Pending | None = None,
-        nodes: Sequence[Site | None] = (),
-        size: int = 0,
+        self, command: c.Command, pending: Pending | None = None, nodes: Sequence[Site | None] = ()
     ) -> None:
-        """Waits only if the window is full. `size` is for bulk that takes no credit."""
-        cost = frames.cost(command)
-        is_chunk = type(command) is c.Chunk
-        note = None if is_chunk else _Note(next(self._stamps), sites.here(), nodes, pending)
-        size, window = max(size, cost), thread.window
+        """Copies the command's data. Waits only if the window, or the queue, is full."""
+        data, cost, sender = frames.encode(command), frames.cost(command), self._sender
+        size, is_chunk = len(data), type(command) is c.Chunk
+        note = None if is_chunk else (next(self._stamps), sites.here(), nodes, pending)
+        is_bulk = cost or is_chunk or type(command) is c.Enqueue
         with self._lock:
             while self.lost is None and (
-                (size and self._queued - self._written > _MAX_UNSENT)
-                or (cost and not is_chunk and self._spent - self._credited >= window)
+                (is_bulk and sender.queued_bytes > _MAX_UNSENT)
+                or (cost and not is_chunk and self._spent - self._credited >= thread.window)
             ):
                 try:
-                    self._progress.wait(_IDLE)
+                    self._progress.wait(IDLE)
                 except KeyboardInterrupt:
                     self.cancel()
                     raise
@@ -123,25 +118,42 @@ class Channel:
                 raise SessionLost(self.lost)
             if self.released:
                 self._release()
-            self._queue.put((command, size, note))
+            number = sender.first + len(sender.queue)
+            if note and pending is not None:  # from here to the append there must be no call
+                pending.number, self._awaited[number] = number, note
+            elif note:
+                self._unacknowledged[number] = note
             self._spent += cost
-            self._queued += size
+            sender.queued_bytes += size
+            sender.queue.append(data)
+            sender.push(pending is not None)
+
+    def _queue(self, command: c.Release | c.Cancel) -> None:
+        data = frames.encode(command)
+        size = len(data)
+        self._sender.queued_bytes += size
+        self._sender.queue.append(data)
 
     def _release(self) -> None:
-        while count := min(len(self.released), 65_536):
-            self._queue.put((c.Release([self.released.popleft() for _ in range(count)]), 0, None))
+        while self.lost is None and (count := min(len(self.released), 65_536)):
+            self._queue(c.Release([self.released.popleft() for _ in range(count)]))
+
+    def _cancel(self, number: int | None) -> None:
+        with self._lock:
+            if self.lost is None:
+                self._queue(c.Cancel(number))
+                self._sender.push(is_awaited=True)
 
     def ask(
         self,
         command: c.Command,
         nodes: Sequence[Site | None] = (),
-        size: int = 0,
         sink: Callable[[memoryview], None] | None = None,
     ) -> Any:
         """Send, and wait for the reply. Ctrl-C meanwhile cancels the session's pending work."""
         pending = Pending(sink)
         try:
-            self.send(command, pending, nodes, size)
+            self.send(command, pending, nodes)
             return self.result(pending)
         except KeyboardInterrupt:
             self.abandon(pending)
@@ -156,11 +168,12 @@ class Channel:
 
     def abandon(self, pending: Pending) -> None:
         pending.sink = None
-        self._queue.put((pending, 0, None))  # only the writer knows its number
+        if pending.number >= 0:
+            self._cancel(pending.number)
 
     def cancel(self) -> None:
         self._cancelled_at = next(self._stamps)
-        self._queue.put((c.Cancel(), 0, None))
+        self._cancel(None)
 
     def raised(self, failure: Failure) -> Error:
         """The exception for a failure that the user is about to see."""
@@ -169,88 +182,77 @@ class Channel:
     def raise_unraised(self) -> None:
         self._failures.raise_earliest(next(self._stamps))
 
-    def close(self, reason: str) -> None:
+    def _lose(self, reason: str) -> None:
         with self._lock:
             if self.lost is None:
                 self.lost = reason
-                self._queue.put(None)
+                self._sender.control(websocket.closing(websocket.NORMAL, "", True), is_last=True)
                 self._progress.notify_all()
-        self._socket.close()
+
+    def _hang_up(self) -> None:
+        """Wakes both threads."""
+        with contextlib.suppress(OSError):
+            socket.socket.shutdown(self._socket, socket.SHUT_RDWR)
+
+    def close(self, reason: str) -> None:
+        self._lose(reason)
+        if self._reader.is_alive() and self._reader is not threading.current_thread():
+            self._reader.join(_CLOSING)
+            self._hang_up()
+            self._reader.join(_CLOSING)
 
     def disown(self) -> None:
         """For a forked child, which has the parent's socket but none of its threads."""
         self._lock = threading.RLock()
         self.lost = "this session belongs to the parent process; call tw.connect() in the child"
-        self._socket.socket.close()
+        self._socket.close()
 
     def _write(self) -> None:
-        number = 0
         try:
-            while (batch := self._next_batch(number)) is not None:
-                commands, size = batch
-                frame = frames.encode_commands(number, commands)
-                number += len(commands)
-                self.bytes_sent += len(frame)
-                self._socket.send(frame)
-                if size:
-                    with self._lock:
-                        self._written += size
-                        self._progress.notify_all()
-        except Exception as error:
-            self.close(f"the connection to the server was lost: {error}")
-            while self._next_batch(number) is not None:  # so that their waiters hear of it
-                number += 1 << 32
-        self._fail_awaited()
+            self._sender.work(when_idle=self._release)
+        except OSError as error:
+            self._lose(f"the connection to the server was lost: {error}")
+            self._hang_up()
 
-    def _next_batch(self, first: int) -> tuple[list[c.Command], int] | None:
-        commands: list[c.Command] = []
-        total = 0
-        while not commands or (total < frames.CHUNK_BYTES and not self._queue.empty()):
-            try:
-                item = self._queue.get(timeout=_IDLE)
-            except queue.Empty:
-                with self._lock:
-                    self._release()
-                continue
-            if item is None:
-                self._queue.put(None)
-                return (commands, total) if commands else None
-            command, size, note = item
-            number = first + len(commands)
-            if type(command) is Pending:
-                command = c.Cancel(command.number)
-            elif note is not None and note.pending is not None:
-                note.pending.number, self._awaited[number] = number, note
-            elif note is not None:
-                self._unacknowledged[number] = note
-            commands.append(command)
-            total += size
-        return commands, total
+    def _receive(self) -> str:
+        """Returns why the stream ended."""
+        parser = websocket.Parser(frames.MAX_FRAME_BYTES)
+        while count := self._socket.recv_into(parser.space()):
+            self.bytes_received += count
+            for opcode, payload in parser.messages(count):
+                if opcode == websocket.BINARY:
+                    for reply in frames.decode_replies(payload):
+                        self._handle(reply)
+                elif opcode == websocket.PING:
+                    with self._lock:
+                        self._sender.control(
+                            websocket.control(websocket.PONG, bytes(payload), True)
+                        )
+                elif opcode == websocket.CLOSE:
+                    return bytes(payload[2:]).decode(errors="replace") or "the server closed it"
+        return "the other end has gone"
 
     def _read(self) -> None:
         try:
-            while True:
-                frame = self._socket.recv(decode=False)
-                self.bytes_received += len(frame)
-                for reply in frames.decode_replies(frame):
-                    self._handle(reply)
+            cause = self._receive()
         except Exception as error:
-            self.close(f"the connection to the server was lost: {error}")
-        self._fail_awaited()
-
-    def _fail_awaited(self) -> None:
+            cause = str(error)
+        self._lose(f"the connection to the server was lost: {cause}")
         for number in list(self._awaited):
-            if (note := self._awaited.pop(number, None)) and note.pending:
-                note.pending.settle(None, Failure(number, SessionLost.__name__, str(self.lost)))
+            if pending := self._awaited.pop(number)[3]:
+                pending.settle(None, Failure(number, SessionLost.__name__, str(self.lost)))
+        self._hang_up()
+        self._writer.join()
+        self._socket.close()
 
     def _handle(self, reply: Reply) -> None:
         if type(reply) is Data:
             note = self._awaited.get(reply.command)
-            if note and note.pending and (sink := note.pending.sink):
+            if note and (pending := note[3]) and (sink := pending.sink):
                 sink(reply.data)
         elif type(reply) is Done:
-            if (note := self._awaited.pop(reply.command, None)) and note.pending:
-                note.pending.settle(reply.value, None)
+            if (note := self._awaited.pop(reply.command, None)) and (pending := note[3]):
+                pending.settle(reply.value, None)
         elif type(reply) is Failed:
             self._fail(reply)
         elif type(reply) is Printed:
@@ -265,7 +267,7 @@ class Channel:
 
     def _fail(self, reply: Failed) -> None:
         note = self._awaited.pop(reply.command, None) or self._unacknowledged.get(reply.command)
-        stamp, site, nodes, pending = note or _Note(next(self._stamps), None, (), None)
+        stamp, site, nodes, pending = note or (next(self._stamps), None, (), None)
         if reply.cause == reply.command:
             nodes = nodes or self.lines.get(reply.function or "") or ()
             self._messages.put(reply.cause, sites.located(reply.message, site, nodes, reply.node))

@@ -20,6 +20,7 @@ from tapewire.wire.frames import CHUNK_BYTES
 
 _numbers = itertools.count()
 _MAX_INLINE = 4 * CHUNK_BYTES  # in one command
+_SMALL = 8192  # bytes that are quicker to copy than to view
 _completer = ThreadPoolExecutor(8, "tapewire-future")  # a future's callbacks may wait for replies
 
 
@@ -41,8 +42,7 @@ def upload(handle: Handle, array: HostArray, device: str, for_feed: bool = False
     step = CHUNK_BYTES // array.itemsize
     flat = np.ascontiguousarray(array).reshape(-1)
     for start in range(0, flat.size, step):
-        data = memoryview(flat[start : start + step].tobytes())
-        handle.channel.send(c.Chunk(handle.name, data, for_feed), size=data.nbytes)
+        handle.channel.send(c.Chunk(handle.name, dtypes.raw(flat[start : start + step]), for_feed))
 
 
 def operands(
@@ -57,11 +57,11 @@ def operands(
     for value in values:
         if not isinstance(value, np.ndarray):
             found.append(value.name if value else None)
-        elif value.nbytes <= min(room, CHUNK_BYTES):
+        elif value.nbytes <= room:
             room -= value.nbytes
-            found.append(
-                c.Inline(dtypes.NAME[value.dtype], value.shape, memoryview(value.tobytes()))
-            )
+            is_shared = value.nbytes > _SMALL and value.flags.c_contiguous  # until it is encoded
+            data = dtypes.raw(value) if is_shared else memoryview(value.tobytes())
+            found.append(c.Inline(dtypes.NAME[value.dtype], value.shape, data))
         else:
             uploads.append(Handle(channel))
             upload(uploads[-1], value, device, for_feed)

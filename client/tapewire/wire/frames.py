@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import struct
+from collections.abc import Iterable
 
 import msgspec
 
@@ -30,25 +31,26 @@ An upload takes credit but never waits for it, since it may be what a waiting ca
 """
 
 _COMMAND_COST = 4096
+_START = struct.Struct("!BBQBI")
 
-_encode = msgspec.msgpack.Encoder().encode
+encode = msgspec.msgpack.Encoder().encode
 _commands = msgspec.msgpack.Decoder(tuple[int, list[Command]])
 _replies = msgspec.msgpack.Decoder(list[Reply])
 
 
-def inline_bytes(operands: Iterable[object]) -> int:
+def _inline_bytes(operands: Iterable[object]) -> int:
     return sum([x.data.nbytes for x in operands if type(x) is Inline])
 
 
 def cost(command: Command) -> int:
     if type(command) is Call:
-        size = inline_bytes(command.inputs)
+        size = _inline_bytes(command.inputs)
     elif type(command) is Chunk and not command.for_feed:
         size = command.data.nbytes
     elif type(command) is Gradient:
-        size = inline_bytes(command.cotangents)
+        size = _inline_bytes(command.cotangents)
     elif type(command) is OpenVariable:
-        size = inline_bytes([command.value])
+        size = _inline_bytes([command.value])
     elif type(command) is Register:
         size = len(command.definition)
     elif type(command) in (OpenTape, Watch):
@@ -58,21 +60,21 @@ def cost(command: Command) -> int:
     return min(_COMMAND_COST + size, WINDOW // 4)
 
 
-def encode_commands(first: int, commands: Sequence[Command]) -> bytes:
-    """Commands are numbered from 0; `first` is the number of this frame's first."""
-    return _encode((first, commands))
+def start_of_commands(first: int, count: int) -> bytes:
+    """What makes a frame of `count` encoded commands: it is the pair (first, commands).
+
+    Commands are numbered from 0; `first` is the number of this frame's first.
+    """
+    return _START.pack(0x92, 0xCF, first, 0xDD, count)
 
 
-def decode_commands(frame: bytes) -> tuple[int, list[Command]]:
+def decode_commands(frame: bytes | memoryview) -> tuple[int, list[Command]]:
+    """Their tensors' data are views of the frame."""
     try:
         return _commands.decode(frame)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise InvalidValue(f"malformed frame: {error}") from None
 
 
-def encode_replies(replies: Sequence[Reply]) -> bytes:
-    return _encode(replies)
-
-
-def decode_replies(frame: bytes) -> list[Reply]:
+def decode_replies(frame: bytes | memoryview) -> list[Reply]:
     return _replies.decode(frame)

@@ -42,6 +42,7 @@ class Plan:
     peak_bytes: int
     """The most that its results and intermediates hold at once, but for while loops' stacks."""
     kernels: int
+    is_brief: bool
     source: str
     function: Callable[..., tuple[Any, ...]]
 
@@ -306,7 +307,9 @@ class _Writer:
         exec(compile(source, "<tapewire plan>", "exec"), self._namespace)
         types = graph.types_of(graph.outputs)
         function = self._namespace.pop("plan")
-        return Plan(types, self._memory.peak, self._kernels, source, function)
+        return Plan(
+            types, self._memory.peak, self._kernels, self._schedule.is_brief, source, function
+        )
 
     def _with_releases(self) -> list[str]:
         """The lines, each dropping what it was the last to need."""

@@ -36,8 +36,9 @@ def reduction_of(node: Node, graph: Graph) -> Reduction | None:
 def _shorter(shape: tuple[int, ...], width: int, limit: int) -> int | None:
     """A width to reduce first. Whole axes are best, as broadcasts and slices then still fuse."""
     whole = [math.prod(shape[axis:]) for axis in reversed(range(len(shape)))]
-    choices = [*whole, *range(limit // 16, limit // 512, -1)]
-    return next((n for n in choices if limit // 512 < n <= limit and width % n == 0), None)
+    least = max(limit // 512, 1)
+    choices = [*whole, *range(limit // 16, least, -1)]
+    return next((n for n in choices if least < n <= limit and width % n == 0), None)
 
 
 def stage_reductions(graph: Graph, policy: Policy) -> Graph:

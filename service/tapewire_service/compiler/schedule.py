@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from tapewire.ir.control import NESTING, is_stack
 from tapewire.ir.elementwise import POINTWISE
 from tapewire.ir.graph import Graph, Node
 from tapewire.ir.types import TensorType
@@ -44,6 +45,16 @@ class Schedule(NamedTuple):
     @property
     def launches(self) -> list[Launch]:
         return [step for step in self.steps if isinstance(step, Launch)]
+
+    @property
+    def is_brief(self) -> bool:
+        """Whether it surely takes no longer than handing it to another thread would."""
+        graph = self.graph
+        if len(graph.nodes) > 64 or any(x.op in NESTING or x.op == "print" for x in graph.nodes):
+            return False
+        made = [x for node in graph.nodes for x in node.outputs]
+        types = graph.types_of([*graph.inputs, *made])
+        return not any(map(is_stack, types)) and sum(x.nbytes for x in types) <= 64 * 1024
 
 
 def _is_real(node: Node, graph: Graph) -> bool:

@@ -22,7 +22,7 @@ class Supervisor:
         claim: Callable[[Sequence[int]], Collection[int]] = lambda positions: (),
     ) -> None:
         self.check, self._admit, self._claim = check, admit, claim
-        self.lent = [*map(_memory, lent)]
+        self.lent = [*map(_memory, lent)] if lent else ()
         self.extra = 0
         """The bytes whose need the plan could not know, such as a while loop's stacks."""
         self.journal: list[Callable[[], object]] = []

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import logging
 import os
 import platform
@@ -22,13 +23,17 @@ from tapewire_service.compiler.backend import FastLoop
 from tapewire_service.compiler.c_loops import native_loop
 from tapewire_service.compiler.expressions import SCALAR_ON_CPU
 from tapewire_service.compiler.kernel import Launch
+from tapewire_service.compiler.plan import Plan
 from tapewire_service.compiler.policy import Policy
+from tapewire_service.compiler.supervisor import Supervisor
 from tapewire_service.devices.base import Device
 from tapewire_service.devices.native.compiler import CompilerError
 from tapewire_service.devices.native.runtime import Native, usable_cores
 from tapewire_service.kernels.table import KERNELS, matmul
 
 log = logging.getLogger(__name__)
+_QUIET = contextvars.Context()
+_QUIET.run(np.seterr, all="ignore")
 
 
 @cache
@@ -71,6 +76,12 @@ class CpuDevice(Device):
 
     def active(self) -> AbstractContextManager[object]:
         return np.errstate(all="ignore")
+
+    def run(self, plan: Plan, arrays: Sequence[Any], supervisor: Supervisor) -> tuple[Any, ...]:
+        return _QUIET.copy().run(plan.run, arrays, supervisor)  # as `active`, but quicker
+
+    def from_host(self, array: HostArray) -> Any:
+        return np.asarray(array, order="C")
 
     def launchers(self, launches: Sequence[Launch]) -> list[Callable[..., None]]:
         with _storing_kernels():

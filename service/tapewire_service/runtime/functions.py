@@ -46,6 +46,7 @@ class Function:
         positions = {name: i for i, name in enumerate(self.graph.inputs)}
         self.updated = tuple(positions[name] for name in definition._updates)
         """The positions of the inputs that it stores to. A plan returns their new values last."""
+        self.has_brief_plans = False
         self._plans: Lru[tuple[object, ...], Plan] = Lru(64)
         self._derivatives: Lru[int, Derivative] = Lru(16)
 
@@ -94,26 +95,40 @@ class Function:
         self, given: Sequence[TensorType], device: Device, borrowed: tuple[int, ...] = ()
     ) -> Plan:
         key = (device, borrowed, *given)
-        return self._plans.get(key) or self._plans.put(
-            key, device.compile(self._expanded, self.bind(given), self.updated, borrowed)
-        )
+        if (plan := self._plans.get(key)) is None:
+            plan = device.compile(self._expanded, self.bind(given), self.updated, borrowed)
+            self._plans.put(key, plan)
+            self.has_brief_plans |= plan.is_brief and device.is_host and not self.updated
+        return plan
+
+    def brief_plan(self, inputs: Sequence[Buffer], device: Device) -> Plan | None:
+        """The plan, if it has been compiled, and the call can neither wait nor take long."""
+        if any(x.device is not device for x in inputs):
+            return None
+        plan = self._plans.get((device, (), *[x.type for x in inputs]))
+        return plan if plan is not None and plan.is_brief and device.is_host else None
 
     def run(
-        self, inputs: Sequence[Buffer], device: Device, meter: Meter, loan: Loan = NO_LOAN
+        self,
+        inputs: Sequence[Buffer],
+        device: Device,
+        meter: Meter,
+        loan: Loan = NO_LOAN,
+        plan: Plan | None = None,
     ) -> list[Buffer]:
         """It may change the inputs on `loan`, unless it fails or is cancelled."""
         borrowed, claim = loan
-        plan = self.plan([x.type for x in inputs], device, borrowed)
-        meter.admit(plan.peak_bytes, device)
-        inputs = [x if x.device is device else x.on(device, meter) for x in inputs]
-        boss = Supervisor(
-            running.check,
-            lambda size: meter.admit(plan.peak_bytes + size, device),
-            [inputs[i].array for i in borrowed],
-            claim,
-        )
+        plan = plan or self.plan([x.type for x in inputs], device, borrowed)
+        meter.admit(size := plan.peak_bytes, device)
+        arrays, buffers = [], {}  # an output may be an input, or come twice
+        for x in inputs:
+            x = x if x.device is device else x.on(device, meter)
+            arrays.append(x.array)
+            buffers[id(x.array)] = x
+        lent = [arrays[i] for i in borrowed] if borrowed else ()
+        boss = Supervisor(running.check, lambda more: meter.admit(size + more, device), lent, claim)
         try:
-            arrays = device.run(plan, [x.array for x in inputs], boss)
+            results = device.run(plan, arrays, boss)
             if not boss.is_final:
                 boss.check()
         except BaseException as error:
@@ -123,13 +138,13 @@ class Function:
             raise
         if plan.kernels:
             meter.launched(plan.kernels)
-        buffers = {id(x.array): x for x in inputs}  # an output may be an input, or come twice
-        for array in arrays:
-            if id(array) not in buffers:
-                buffers[id(array)] = Buffer(
-                    array, TensorType(array.dtype, array.shape), device, meter
-                )
-        return [buffers[id(array)] for array in arrays]
+        outputs = []
+        for array, type_ in zip(results, plan.output_types, strict=True):
+            if (key := id(array)) not in buffers:
+                type_ = type_ if type_.shape == array.shape else type_._replace(shape=array.shape)
+                buffers[key] = Buffer(array, type_, device, meter)
+            outputs.append(buffers[key])
+        return outputs
 
     def derivative(self, wrt: int) -> Derivative:
         """`wrt` has a bit for each input."""

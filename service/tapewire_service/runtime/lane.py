@@ -79,6 +79,7 @@ class Lane:
         self._wake = threading.Event()
         self._watchers: set[Callable[[], None]] = set()
         self._wanted: set[Promise] = set()
+        self._submitted = self._completed = 0
         self._closed = False
         self._grace: float | None = None
 
@@ -90,7 +91,12 @@ class Lane:
         if self._thread is None:
             self._thread = threading.Thread(target=self._work, name="tapewire-lane", daemon=True)
             self._thread.start()
+        self._submitted += 1
         self._jobs.put(job)
+
+    def is_idle(self) -> bool:
+        """Then the event loop may do a short job itself, which is quicker than handing it over."""
+        return self._submitted == self._completed and not self._closed
 
     async def run(self, work: Callable[[], Any], cancellable: bool = True) -> Any:
         """Do `work` in its turn. Cancelling the task cancels it, unless it is too late."""
@@ -122,6 +128,7 @@ class Lane:
         vars(running)["check"] = self.check_cancelled
         while (job := self._jobs.get()) is not None:
             self._do(job)
+            self._completed += 1
 
     def _do(self, job: Job) -> None:
         if job.done:

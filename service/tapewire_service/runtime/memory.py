@@ -22,14 +22,15 @@ class Meter:
         self._total = total
 
     def add(self, tensors: int, size: int) -> None:
+        meter: Meter | None = self
         with _lock:
-            self.changes += 1
-            self.tensors += tensors
-            self.bytes += size
-            if self.bytes > self.peak:
-                self.peak = self.bytes
-            if self._total is not None:
-                self._total.add(tensors, size)
+            while meter is not None:
+                meter.changes += 1
+                meter.tensors += tensors
+                meter.bytes += size
+                if meter.bytes > meter.peak:
+                    meter.peak = meter.bytes
+                meter = meter._total
 
     def launched(self, kernels: int) -> None:
         with _lock:

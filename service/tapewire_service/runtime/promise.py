@@ -41,19 +41,18 @@ class Promise:
 
     __slots__ = ("_callbacks", "error", "is_state", "job", "settled", "value")
 
-    def __init__(self) -> None:
-        self.settled = self.is_state = False
+    def __init__(
+        self, settled: bool = False, value: Any = None, error: Error | None = None
+    ) -> None:
+        self.settled, self.value, self.error = settled, value, error
+        self.is_state = False
         self.job: Any = None
         """The job that will settle it; for state, such as a variable, the latest that uses it."""
-        self.value: Any = None
-        self.error: Error | None = None
         self._callbacks: tuple[Callable[[], None], ...] = ()
 
-    @classmethod
-    def of(cls, value: Any = None, error: Error | None = None) -> Promise:
-        promise = cls()
-        promise.settled, promise.value, promise.error = True, value, error
-        return promise
+    @staticmethod
+    def of(value: Any = None, error: Error | None = None) -> Promise:
+        return Promise(True, value, error)
 
     def settle(self, value: Any = None, error: Error | None = None) -> None:
         with _lock:

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import math
 
 import numpy as np
 import pytest
@@ -99,7 +100,7 @@ def test_float16_rounds_as_numpy_does(generating):
 
 
 @pytest.mark.parametrize(
-    ("op", "dtype"), [*itertools.product(["exp", "log", "tanh"], ["float32", "float64"])]
+    ("op", "dtype"), [*itertools.product(["exp", "log", "tanh", "erf"], ["float32", "float64"])]
 )
 def test_the_vectorized_functions_are_within_4_ulp(server, op, dtype):
     device, rng = copy.copy(server.runtime.device(None)), np.random.default_rng(0)
@@ -112,7 +113,12 @@ def test_the_vectorized_functions_are_within_4_ulp(server, op, dtype):
     graph = builder.finish(builder.add(op, [builder.input("x", TensorType(x.dtype, x.shape))], {}))
     (found,), plan = run_on(device, graph, [x])
     with np.errstate(all="ignore"):
-        exact = getattr(np, op)(x.astype(np.longdouble))
+        wide = x.astype(np.longdouble)
+        exact = (
+            np.vectorize(math.erf)(x).astype(np.longdouble)
+            if op == "erf"
+            else getattr(np, op)(wide)
+        )
         rounded = exact.astype(dtype)
         finite = np.isfinite(rounded)
         errors = abs(found - exact)[finite] / np.spacing(abs(rounded[finite]))

@@ -1,21 +1,21 @@
-"""The stream's endpoint: one session, a reader that never blocks, and a writer."""
+"""The stream's endpoint: one session, whose commands are handled on arrival and never block."""
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 from collections.abc import Callable
 from typing import Any
 
-from fastapi import APIRouter, WebSocket, WebSocketDisconnect
+from fastapi import APIRouter, WebSocket
 
-from tapewire.errors import Error, InvalidValue, Unavailable, quote
+from tapewire.errors import Error, InvalidValue, quote
 from tapewire.wire import commands as c
-from tapewire.wire import frames
+from tapewire.wire import frames, websocket
 from tapewire.wire.replies import Ack, Done, Welcome
 from tapewire_service.api.routing import Server
 from tapewire_service.api.stream.feeds import FeedCommands
 from tapewire_service.api.stream.lane import LaneCommands
+from tapewire_service.api.stream.link import Link
 from tapewire_service.api.stream.outbox import Outbox
 from tapewire_service.api.stream.tensors import TensorCommands
 from tapewire_service.runtime.lane import Job
@@ -23,7 +23,6 @@ from tapewire_service.runtime.promise import detached
 from tapewire_service.runtime.state import Runtime
 
 router = APIRouter()
-_PROTOCOL_ERROR = 1002
 
 
 class _Stream:
@@ -43,8 +42,9 @@ class _Stream:
         self._queued = self._finished = 0  # the same without uploads, which skip the lane
         outbox.put(Welcome(session.id, [*runtime.devices]))
 
-    def receive(self, frame: bytes) -> None:
+    def receive(self, frame: memoryview) -> None:
         """Raises only if the peer has broken the protocol."""
+        self._outbox.is_flush_due = True  # by the link
         first, commands = frames.decode_commands(frame)
         if first != self._next:
             raise InvalidValue(f"expected command {self._next}, not {first}")
@@ -54,10 +54,10 @@ class _Stream:
                 self._handlers[type(command)](number, command)
             except Exception as error:
                 self._outbox.fail(number, detached(error))
-            self._charge(number, command)
+            if cost := frames.cost(command):
+                self._charge(number, command, cost)
 
-    def _charge(self, number: int, command: c.Command) -> None:
-        cost = frames.cost(command)
+    def _charge(self, number: int, command: c.Command, cost: int) -> None:
         self._credit += cost
         if type(command) is not c.Chunk:
             self._queued += cost
@@ -71,7 +71,10 @@ class _Stream:
                 self._outbox.put(ack)
                 return ()
 
-            self._session.lane.submit(Job(acknowledge))
+            if self._session.lane.is_idle():
+                acknowledge()
+            else:
+                self._session.lane.submit(Job(acknowledge))
 
     def _cancel(self, number: int, command: c.Cancel) -> None:
         if command.command is None:
@@ -104,23 +107,15 @@ async def stream(socket: WebSocket, runtime: Server) -> None:
         frames.PROTOCOL if frames.PROTOCOL in socket.scope["subprotocols"] else None
     )
 
-    async def send(frame: bytes) -> None:
+    link = Link(socket.scope)
+    with contextlib.ExitStack() as stack:
         try:
-            await socket.send_bytes(frame)
-        except (WebSocketDisconnect, RuntimeError):
-            raise Unavailable("the client has left") from None
-
-    outbox = Outbox(send)
-    writer = asyncio.create_task(outbox.pump())
-    try:
-        if frames.PROTOCOL not in socket.scope["subprotocols"]:
-            raise InvalidValue(f"this server speaks the subprotocol {frames.PROTOCOL}")
-        with contextlib.closing(_Stream(runtime, outbox)) as connection:
-            while (message := await socket.receive())["type"] == "websocket.receive":
-                connection.receive(message.get("bytes") or b"")
-    except Error as error:
-        with contextlib.suppress(WebSocketDisconnect, RuntimeError):
-            await socket.close(_PROTOCOL_ERROR, ascii(str(error))[1:-1][:120])
-    finally:
-        writer.cancel()
-        await asyncio.gather(writer, return_exceptions=True)
+            if frames.PROTOCOL not in socket.scope["subprotocols"]:
+                raise InvalidValue(f"this server speaks the subprotocol {frames.PROTOCOL}")
+            outbox = Outbox(link)
+            connection = stack.enter_context(contextlib.closing(_Stream(runtime, outbox)))
+            link.on_message, link.on_quiet = connection.receive, outbox.flush
+        except Error as error:
+            link.close(websocket.PROTOCOL_ERROR, str(error))
+        while (await socket.receive())["type"] != "websocket.disconnect":
+            pass

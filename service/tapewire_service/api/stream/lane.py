@@ -53,6 +53,37 @@ class LaneCommands:
         self.handlers: dict[type, Callable[[int, Any], None]] = {
             kind: partial(self._submit, prepare) for kind, prepare in preparers.items()
         }
+        self.handlers[c.Call] = self._call_or_submit
+
+    def _call_or_submit(self, number: int, command: c.Call) -> None:
+        is_plain = not (command.tapes or command.takes or command.puts or command.reply)
+        try:
+            if is_plain and self._session.lane.is_idle() and self._call_at_once(command):
+                return
+        except Exception:
+            pass  # it has changed nothing, and fails again in the lane, which reports it
+        self._submit(self._call, number, command)
+
+    def _call_at_once(self, command: c.Call) -> bool:
+        """Run a brief call of tensors here. With the lane idle, every promise has settled."""
+        session, device = self._session, self._runtime.device(command.device)
+        handles, names = session.handles, command.outputs
+        function = handles[command.function].value
+        if not function.has_brief_plans or len(names) != len(function.graph.outputs):
+            return False
+        values = [resolve(x, device, session) for x in look_up(command.inputs, session)]
+        if any(type(x) is not Value for x in values):
+            return False
+        inputs = [x.buffer for x in values]
+        if (plan := function.brief_plan(inputs, device)) is None:
+            return False
+        for name in names:
+            check_handle(name or "")
+        for name, buffer in zip(
+            names, function.run(inputs, device, session.meter, plan=plan), strict=True
+        ):
+            handles[name or ""] = Promise.of(Value(buffer))
+        return True
 
     def _submit(self, prepare: Callable[[int, Any], Work], number: int, command: Any) -> None:
         computes = type(command) in (c.Call, c.Gradient)

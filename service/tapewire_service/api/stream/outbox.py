@@ -4,32 +4,51 @@ from __future__ import annotations
 
 import asyncio
 from collections import deque
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Coroutine
+from contextlib import suppress
 from typing import Any
 
 from tapewire.errors import Cancelled, Error, ResourceExhausted
 from tapewire.wire import frames
-from tapewire.wire.replies import Done, Failed, Reply
-from tapewire_service.runtime.promise import Signal, detached
+from tapewire.wire.replies import Data, Done, Failed, Reply
+from tapewire_service.api.stream.link import Link
+from tapewire_service.runtime.promise import detached
 
 _MAX_WAITS = 65_536
+_MAX_BATCH = 1024  # replies in a frame
 
 
 class Outbox:
-    def __init__(self, send: Callable[[bytes], Awaitable[None]]) -> None:
-        self._send = send
+    def __init__(self, link: Link) -> None:
+        self._link, self._loop = link, asyncio.get_running_loop()
         self._replies: deque[Reply] = deque()
-        self._signal, self._signalled = Signal(), False
-        self._sending = asyncio.Lock()
+        self.is_flush_due = False
+        """Whoever sets this will call `flush`."""
+        self._data_bytes = 0
         self._waits: dict[int, asyncio.Task[None]] = {}
         self._protected: set[int] = set()
 
     def put(self, reply: Reply) -> None:
         """From any thread. Replies leave in this order, as many to a frame as are ready."""
         self._replies.append(reply)
-        if not self._signalled:
-            self._signalled = True
-            self._signal.set()
+        if not self.is_flush_due:
+            self.is_flush_due = True
+            with suppress(RuntimeError):  # the loop has closed
+                self._loop.call_soon_threadsafe(self.flush)
+
+    def put_data(self, number: int, data: memoryview) -> None:
+        """From the event loop, while it `has_room`. The data must not change until it has left."""
+        self.put(Data(number, data))
+        self._data_bytes += len(data)
+        if self._data_bytes >= frames.CHUNK_BYTES:
+            self.flush()
+
+    def has_room(self) -> bool:
+        return self._link.writable.is_set()
+
+    async def room(self) -> None:
+        while not self.has_room():
+            await self._link.writable.wait()
 
     def is_backed_up(self) -> bool:
         return len(self._replies) > 1000
@@ -39,18 +58,12 @@ class Outbox:
             error._command = number
         self.put(Failed.of(number, error))
 
-    async def flush(self, *more: Reply) -> None:
-        """From the event loop. Returns once the socket has taken all that is queued."""
-        async with self._sending:
-            self._replies += more
-            if batch := [self._replies.popleft() for _ in range(len(self._replies))]:
-                await self._send(frames.encode_replies(batch))
-
-    async def pump(self) -> None:
-        while True:
-            await self._signal.wait()
-            self._signalled = False
-            await self.flush()
+    def flush(self) -> None:
+        """From the event loop."""
+        self.is_flush_due, replies = False, self._replies
+        while replies and self.has_room():
+            self._data_bytes, count = 0, min(len(replies), _MAX_BATCH)
+            self._link.send(frames.encode([replies.popleft() for _ in range(count)]))
 
     def answer(self, number: int, work: Coroutine[Any, Any, Any], protected: bool = False) -> None:
         """Reply with the outcome of `work`. A `protected` one outlasts `cancel(None)`."""

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any
 
 from tapewire.errors import InvalidValue, quote
 from tapewire.ir import literal, types
-from tapewire.ir.dtypes import raw
+from tapewire.ir.dtypes import HostArray, raw
 from tapewire.wire import commands as c
 from tapewire.wire.frames import CHUNK_BYTES
-from tapewire.wire.replies import Data
+from tapewire.wire.replies import Done
 from tapewire_service.api.stream.outbox import Outbox
 from tapewire_service.devices.base import Device
 from tapewire_service.runtime.feeding import seconds
@@ -22,17 +23,25 @@ from tapewire_service.runtime.state import Runtime
 from tapewire_service.runtime.tapes import Value
 from tapewire_service.runtime.transfers import Intake, chunks
 
-
-def resolve(operand: Promise | c.Inline | None, device: Device, session: Session) -> Any:
-    """What an operand stands for. A promise must have settled."""
-    if type(operand) is c.Inline:
-        array = literal.from_bytes(operand.data, types.parse_concrete(operand.dtype, operand.shape))
-        return Value(Buffer.from_host(array, device, session.meter))
-    return operand.get() if isinstance(operand, Promise) else None
+Operand = Promise | HostArray | None
+_parse_type = lru_cache(1024)(types.parse_concrete)
 
 
 def look_up(operands: Sequence[c.Operand | None], session: Session) -> list[Any]:
-    return [session.find(x) if type(x) is str else x for x in operands]
+    """Each as an `Operand`. Inline data is copied, since its frame will not last."""
+    return [
+        literal.from_bytes(x.data, _parse_type(x.dtype, x.shape))
+        if isinstance(x, c.Inline)
+        else (None if x is None else session.find(x))
+        for x in operands
+    ]
+
+
+def resolve(operand: Operand, device: Device, session: Session) -> Any:
+    """What an operand stands for. A promise must have settled."""
+    if isinstance(operand, Promise):
+        return operand.get()
+    return None if operand is None else Value(Buffer.from_host(operand, device, session.meter))
 
 
 class TensorCommands:
@@ -85,20 +94,32 @@ class TensorCommands:
     def _read(self, number: int, command: c.Read) -> None:
         promises = [self._session.find(handle) for handle in command.handles]
 
+        outbox = self._outbox
+        if command.span is None and outbox.has_room() and (arrays := _small_and_ready(promises)):
+            for array in arrays:
+                if array.size:
+                    outbox.put_data(number, raw(array))
+            outbox.put(Done(number))
+            return
+
         async def send() -> None:
             await self._session.lane.results(promises, seconds(command.timeout_ms))
-            buffers = [expect(promise.get(), Value).buffer for promise in promises]
-            batch, size = [], 0
-            for buffer in buffers:
+            for buffer in [expect(promise.get(), Value).buffer for promise in promises]:
                 async for chunk in chunks(buffer, command.span):
-                    batch.append(Data(number, raw(chunk)))
-                    size += chunk.nbytes
-                    if size >= CHUNK_BYTES:
-                        await self._outbox.flush(*batch)
+                    await outbox.room()
+                    outbox.put_data(number, raw(chunk))
+                    if chunk.nbytes == CHUNK_BYTES:
                         await asyncio.sleep(0)  # a socket that keeps up never makes this yield
-                        batch, size = [], 0
-            for reply in batch:
-                self._outbox.put(reply)
 
         # What it waits for fails by itself if that is cancelled.
         self._outbox.answer(number, send(), protected=True)
+
+
+def _small_and_ready(promises: Sequence[Promise]) -> list[HostArray] | None:
+    arrays, room = [], CHUNK_BYTES
+    for promise in promises:
+        if type(value := promise.value) is not Value or not value.buffer.device.is_host:
+            return None
+        arrays.append(value.buffer.array)
+        room -= arrays[-1].nbytes
+    return arrays if room >= 0 else None

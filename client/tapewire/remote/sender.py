@@ -1,0 +1,106 @@
+"""Getting encoded commands onto the socket, in order, without making their caller wait.
+
+A lone command is written by its caller, as waking a thread would take longer. Those that follow
+closely share a frame, and a thread writes whatever a caller has left.
+
+Python acts on Ctrl-C only at a call or at the end of a loop's pass. Each change of state here has
+neither in its midst, so an interrupted caller leaves nothing half done.
+"""
+
+from __future__ import annotations
+
+import queue
+import socket
+import threading
+import time
+from collections.abc import Callable
+
+from tapewire.wire import frames, websocket
+
+IDLE = 0.1  # seconds
+_BURST, _PAUSE = 3, 2e-4  # so many commands leave alone, after a pause of so many seconds
+_FULL_COUNT, _FULL_BYTES = 128, 32 * 1024
+
+
+class Sender:
+    """Its caller holds `progress`, which is notified when bytes have left."""
+
+    def __init__(self, link: socket.socket, progress: threading.Condition) -> None:
+        self.queue: list[bytes] = []
+        self.first = 0
+        """The number of the first command in the queue."""
+        self.queued_bytes = self.bytes_sent = 0
+        self._socket, self._progress = link, progress
+        self._frame, self._sent = b"", list[int]()
+        self._controls = b""
+        self._without_waiting = getattr(socket, "MSG_DONTWAIT", 0) * (type(link) is socket.socket)
+        self._alarm: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._is_awake = self._is_writing = self._is_ending = False
+        self._run, self._last = 0, 0.0
+
+    def _rest(self) -> memoryview | None:
+        """What to write next."""
+        if self._frame and (sent := sum(self._sent)) < len(self._frame):
+            return memoryview(self._frame)[sent:]
+        commands, size = self.queue, self.queued_bytes
+        if size > frames.CHUNK_BYTES:
+            count = size = 0
+            while size < frames.CHUNK_BYTES:
+                count, size = count + 1, size + len(commands[count])
+            commands = commands[:count]
+        count, frame, controls = len(commands), b"", self._controls
+        if count:
+            start = frames.start_of_commands(self.first, count)
+            head = websocket.header(websocket.BINARY, len(start) + size, from_client=True)
+            frame = b"".join([head, start, *commands])
+        if count == len(self.queue):
+            frame, controls = frame + controls, b""
+        total = self.bytes_sent + len(frame)
+        self._frame, self._sent, self._controls, self.bytes_sent = frame, [], controls, total
+        self.first, self.queued_bytes = self.first + count, self.queued_bytes - size
+        del self.queue[:count]
+        return memoryview(frame) if frame else None
+
+    def push(self, is_awaited: bool) -> None:
+        """Follows each addition to the queue."""
+        now = time.monotonic()
+        self._run = 0 if is_awaited or now - self._last > _PAUSE else self._run + 1
+        self._last = now
+        is_due = self._run < _BURST or len(self.queue) >= _FULL_COUNT
+        if (is_due or self.queued_bytes >= _FULL_BYTES) and self._without_waiting:
+            try:
+                while not self._is_writing and (rest := self._rest()) is not None:
+                    self._sent += map(self._socket.send, [rest], [self._without_waiting])
+                    if self._sent[-1] == len(rest) and not self.queue and not self._controls:
+                        return
+            except OSError:
+                pass  # the socket is full, or the thread will find the same fault
+        if not self._is_awake:
+            self._is_awake = True
+            self._alarm.put(None)
+
+    def control(self, frame: bytes, is_last: bool = False) -> None:
+        """Send a control frame, after the commands so far."""
+        if not self._is_ending:
+            self._controls, self._is_ending = frame, is_last
+            self._alarm.put(None)
+
+    def work(self, when_idle: Callable[[], None]) -> None:
+        """The thread's job. It ends after the last frame, or with the socket's error."""
+        while True:
+            try:
+                self._alarm.get(timeout=IDLE)
+            except queue.Empty:
+                with self._progress:
+                    when_idle()
+            while True:
+                with self._progress:
+                    rest = self._rest()
+                    self._is_awake = self._is_writing = rest is not None
+                    self._progress.notify_all()
+                    if rest is None and self._is_ending:
+                        return
+                if rest is None:
+                    break
+                self._socket.sendall(rest)
+                self._frame = b""

@@ -1,0 +1,111 @@
+"""WebSocket messages (RFC 6455) once the handshake is done, parsed where the socket put them.
+
+A general library copies each message three or four times, which halves the rate of a transfer.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Iterator
+
+import numpy as np
+
+from tapewire.errors import InvalidValue
+
+CONTINUATION, BINARY, CLOSE, PING, PONG = 0, 2, 8, 9, 10
+NORMAL, PROTOCOL_ERROR = 1000, 1002
+_FINAL = _MASKED = 0x80
+_LONGEST_HEADER, _LONGEST_CONTROL = 14, 125
+_SMALL_BUFFER, _LARGE_BUFFER = 64 * 1024, 4 * 1024 * 1024
+_NO_MASK = bytes(4)
+
+
+def header(opcode: int, size: int, from_client: bool) -> bytes:
+    """A client's mask is zero. Masks keep a web page's script from forging traffic to a proxy, and
+    a program that can open sockets has no need to."""
+    first, flag = _FINAL | opcode, _MASKED * from_client
+    if size < 126:
+        start = bytes((first, flag | size))
+    elif size < 1 << 16:
+        start = struct.pack("!BBH", first, flag | 126, size)
+    else:
+        start = struct.pack("!BBQ", first, flag | 127, size)
+    return start + _NO_MASK if from_client else start
+
+
+def control(opcode: int, payload: bytes, from_client: bool) -> bytes:
+    return header(opcode, len(payload), from_client) + payload
+
+
+def closing(code: int, reason: str, from_client: bool) -> bytes:
+    payload = code.to_bytes(2) + reason.encode("ascii", "backslashreplace")
+    return control(CLOSE, payload[:_LONGEST_CONTROL], from_client)
+
+
+def _unmask(payload: memoryview, mask: memoryview) -> None:
+    data, whole = np.frombuffer(payload, np.uint8), len(payload) // 4 * 4
+    data[:whole].view(np.uint32)[...] ^= np.frombuffer(mask, np.uint32)
+    data[whole:] ^= np.frombuffer(mask, np.uint8)[: len(payload) - whole]
+
+
+class Parser:
+    """Fill `space()`, then take all of `messages(count)`. Each lasts until the next `space()`."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._buffer = memoryview(bytearray(_SMALL_BUFFER))
+        self._start = self._end = 0
+        self._needed = _LONGEST_HEADER  # bytes from `_start` on, for the frame that is arriving
+        self._fragments: bytearray | None = None
+
+    def space(self) -> memoryview:
+        buffer, held = self._buffer, self._end - self._start
+        if not held:
+            self._start = self._end = 0
+            if len(buffer) > _LARGE_BUFFER:
+                self._buffer = memoryview(bytearray(_SMALL_BUFFER))
+        elif self._start + self._needed > len(buffer):
+            if self._needed > len(buffer):
+                self._buffer = memoryview(bytearray(self._needed + _SMALL_BUFFER))
+            self._buffer[:held] = buffer[self._start : self._end]
+            self._start, self._end = 0, held
+        # Reading little beyond a large frame leaves little to move, and keeps it in the cache.
+        return self._buffer[self._end : self._start + self._needed + _SMALL_BUFFER]
+
+    def messages(self, count: int) -> Iterator[tuple[int, memoryview]]:
+        """(opcode, payload) for those that `count` more bytes complete."""
+        buffer, self._needed = self._buffer, _LONGEST_HEADER
+        self._end = end = self._end + count
+        while (at := self._start + 2) <= end:
+            first, second = buffer[at - 2], buffer[at - 1]
+            size = second & 0x7F
+            if size > 125:
+                at += (width := 2 if size == 126 else 8)
+                if at > end:
+                    return
+                size = int.from_bytes(buffer[at - width : at])
+            if size + len(self._fragments or b"") > self._limit:
+                raise InvalidValue(f"a message is longer than {self._limit:,} bytes")
+            at += 4 if second & _MASKED else 0
+            if at + size > end:
+                self._needed = at + size - self._start
+                return
+            payload, self._start = buffer[at : at + size], at + size
+            if second & _MASKED and buffer[at - 4 : at] != _NO_MASK:
+                _unmask(payload, buffer[at - 4 : at])
+            if first == _FINAL | BINARY and self._fragments is None:
+                yield BINARY, payload
+            elif (message := self._unusual(first, payload)) is not None:
+                yield message
+
+    def _unusual(self, first: int, payload: memoryview) -> tuple[int, memoryview] | None:
+        """A control frame, or a fragment, such as a proxy may cut."""
+        opcode = first & ~_FINAL
+        if opcode in (CLOSE, PING, PONG) and first & _FINAL and len(payload) <= _LONGEST_CONTROL:
+            return opcode, payload
+        if opcode != (BINARY if self._fragments is None else CONTINUATION):
+            raise InvalidValue(f"malformed frame: it is not binary, but starts with {first:#04x}")
+        whole = self._fragments or bytearray()
+        whole += payload
+        self._fragments = None if first & _FINAL else whole
+        return (BINARY, memoryview(whole)) if first & _FINAL else None

@@ -1,0 +1,61 @@
+"""Every pass against the plain interpreter, on random graphs and their gradients."""
+
+import copy
+
+import numpy as np
+import pytest
+
+import tapewire as tw
+from tapewire.ir.elementwise import POINTWISE
+from tapewire_service.compiler import schedule as scheduling
+from tapewire_service.compiler.policy import Policy
+from tapewire_service.compiler.reductions import stage_reductions
+from tapewire_service.compiler.simplify import simplify
+from tapewire_service.kernels.interpreter import interpret
+from tests.support.graphs import graph_of, random_function, run_on
+
+# Under this every pass acts on small arrays, and no tile fits them evenly.
+EAGER = Policy(POINTWISE, min_rewritten=0, max_row=40, task_elements=10, column_rows=4)
+SEEDS = range(100, 124)
+
+
+def case(seed):
+    """Odd seeds give a gradient."""
+    f, args = random_function(seed, 8), [*np.random.default_rng(seed).normal(size=(3, 15, 15))]
+    slopes = tw.grad(lambda *xs: sum((y * y).sum() for y in f(*xs)), (0, 1, 2))
+    return graph_of(slopes if seed % 2 else f, *args), args
+
+
+def assert_close(found, expected):
+    for a, b in zip(found, expected, strict=True):
+        np.testing.assert_allclose(a, b, 1e-12, 1e-12 * abs(b).max(), strict=True)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_rewritten_graph_gives_the_same(seed):
+    graph, args = case(seed)
+    for rewritten in (simplify(graph), stage_reductions(graph, EAGER)):
+        assert_close(interpret(rewritten, args), interpret(graph, args))
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_plan_with_every_pass_gives_the_same_and_leaves_its_inputs(backend, seed):
+    device, (graph, args) = copy.copy(backend), case(seed)
+    device.policy, given = EAGER, [x.copy() for x in args]
+    assert_close(run_on(device, graph, given)[0], interpret(graph, args))
+    np.testing.assert_array_equal(given, args)
+
+
+@pytest.mark.parametrize("name", ["stage_reductions", "pad_parts", "recompute"])
+def test_the_random_graphs_give_each_pass_work(name, monkeypatch):
+    original, changes = getattr(scheduling, name), []
+
+    def counted(graph, *rest):
+        result = original(graph, *rest)
+        changes.append([x.op for x in result.nodes] != [x.op for x in graph.nodes])
+        return result
+
+    monkeypatch.setattr(scheduling, name, counted)
+    for seed in SEEDS:
+        scheduling.schedule(simplify(case(seed)[0]), EAGER)
+    assert sum(changes) >= 5
