@@ -52,6 +52,11 @@ class _Array(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
 
+    @property
+    def owner(self) -> str:
+        """The variable that the pointer is into."""
+        return self.pointer.lstrip("(").split()[0]
+
     def at(self, indices: Sequence[str]) -> str:
         terms = [f"{i} * {int(s)}ll" for i, s in zip(indices, self.strides, strict=False)]
         return f"({self.pointer} + {' + '.join(terms) or 0})"
@@ -113,7 +118,7 @@ class _Writer:
 
     def _loops(self, shape: Sequence[int]) -> list[str]:
         """Opens a loop for each axis around the next statement, and gives their indices."""
-        names = [f"i{next(self._numbers)}" for _ in shape]
+        names = [f"index{next(self._numbers)}" for _ in shape]
         self.lines += [
             f"for (i64 {i} = 0; {i} < {int(n)}; {i}++)" for i, n in zip(names, shape, strict=True)
         ]
@@ -129,7 +134,7 @@ class _Writer:
         return target
 
     def _checked(self, index: str, size: int, extent: int = 1) -> str:
-        name = f"i{next(self._numbers)}"
+        name = f"index{next(self._numbers)}"
         self.lines += [
             f"const i64 {name} = {index} < 0 ? {index} + {int(size)} : {index};",
             f"if ({name} < 0 || {name} > {int(size - extent)}) {{ status = {FAILS}; goto end; }}",
@@ -215,7 +220,7 @@ class _Writer:
 
     def _launch(self, launch: Launch, arrays: Sequence[_Array]) -> None:
         name = f"k{next(self._numbers)}"
-        self.functions.append(c_source.function(launch.kernel, name, "TW_FN "))
+        self.functions.append(c_source.function(launch.kernel, name, is_inlined=True))
         self.elements += launch.size
         scratch = c_source.scratch_bytes(launch)
         self._bytes += scratch
@@ -279,7 +284,8 @@ def _write(loop: Loop) -> NativeLoop:
         writer.lines.append(f"if (!*{flag.pointer}) {{ status = {ENDED}; break; }}")
     writer.lines.append("if (t == stop) break;")
     results = writer.graph(body, inputs)
-    following = [*map(writer.copied, results[:count])]  # one may be a view of another carry
+    old = {x.owner for x in carries}  # which a result may be a view of
+    following = [writer.copied(x) if x.owner in old else x for x in results[:count]]
     for target, value in zip((*stacks, *carries), (*results[count:], *following), strict=True):
         writer.copy(target, value)
     writer.lines.append("} end:;")

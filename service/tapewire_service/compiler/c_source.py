@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
 
+from tapewire.ir.dtypes import DType, kind
 from tapewire_service.compiler import expressions, vector_math
 from tapewire_service.compiler.expressions import define, stored_type, working_type
 from tapewire_service.compiler.kernel import Kernel, Launch
@@ -43,13 +45,38 @@ PRELUDE = f"""
 {vector_math.SOURCE}
 """
 _WIDEST = 8  # bytes
+_LONG_CHAINS, _MAX_PAIRED = frozenset({"exp", "log", "tanh", "erf"}), 64
+
+
+def _joined(op: str, dtype: DType) -> str:
+    """A step of a fold. The NaN that `a` may be survives by its bits, as a branch would be slow."""
+    if op == "sum" or kind(dtype) != "f":
+        return expressions.combined(op, dtype, "a", "b")
+    f, unsigned = ("", "u64") if dtype.itemsize == 8 else ("f", "u32")
+    either = f"a {'>' if op == 'max' else '<'} b ? a : b"
+    return f"tw_{working_type(dtype)}(tw_bits{f}({either}) | -({unsigned})(a != a))"
+
+
+def _loop(start: str, stop: str, lines: Sequence[str]) -> list[str]:
+    return ["#pragma omp simd", f"for (i64 j = {start}; j < {stop}; j++) {{", *lines, "}"]
+
+
+def _in_pairs(lines: Sequence[str]) -> Iterator[str]:
+    """Each statement for `j` and then for `k`. A processor can overlap two such chains of steps."""
+    names = {"j": "k"}
+    for line in lines:
+        if defined := re.match(r"const \w+ (v\d+) ", line):
+            names[defined[1]] = f"w{defined[1]}"
+        yield line
+        yield re.sub(r"\b(j|v\d+)\b", lambda x: names.get(x[0], x[0]), line)
 
 
 class _Writer(RowWriter):
     """What one pass computes for a later one, or for a fold, waits in a row of scratch memory."""
 
-    def __init__(self, kernel: Kernel) -> None:
+    def __init__(self, kernel: Kernel, may_pair: bool = False) -> None:
         super().__init__(kernel)
+        self._may_pair = may_pair
         self.folds: dict[str, str] = {}
         self.kept: set[int] = set()
         self._computed: set[int] = set()
@@ -65,10 +92,14 @@ class _Writer(RowWriter):
                     self.value(x),
                     *[f"kept{x}[j] = v{x};"] * (x in self.kept - {*self._loads}),
                 ]
-        self._computed.update(
-            x for x in self.needed(roots, self._computed) if x in self.instructions
-        )
-        return ["#pragma omp simd", "for (i64 j = 0; j < n; j++) {", *lines, *ending, "}"]
+        fresh = [x for x in self.needed(roots, self._computed) if x not in self._computed]
+        ops = [self.instructions[x].op for x in fresh if x in self.instructions]
+        self._computed.update(x for x in fresh if x in self.instructions)
+        lines += ending
+        if not self._may_pair or _LONG_CHAINS.isdisjoint(ops) or len(ops) > _MAX_PAIRED:
+            return _loop("0", "n", lines)
+        paired = _loop("0", "half", ["const i64 k = j + half;", *_in_pairs(lines)])
+        return ["{ const i64 half = n / 32 * 16;", *paired, *_loop("2 * half", "n", lines), "}"]
 
     @property
     def _loads(self) -> range:
@@ -87,7 +118,7 @@ class _Writer(RowWriter):
             self.folds[name] = (
                 f"#ifndef has_{name}\n#define has_{name}\n"
                 f"TW_FN {type_} {name}s({type_} a, {type_} b) "
-                f"{{ return {expressions.combined(op, dtype, 'a', 'b')}; }}\n"
+                f"{{ return {_joined(op, dtype)}; }}\n"
                 f"TW_FOLD({name}, {type_}, {name}s)\n#endif"
             )
             copied += [] if self._is_in_memory(x) else [x]
@@ -114,15 +145,15 @@ def scratch_bytes(launch: Launch) -> int:
     return len(writer.kept) * -(-launch.tiling.segment // 16) * 16 * _WIDEST
 
 
-def function(kernel: Kernel, name: str, prefix: str = "") -> str:
+def function(kernel: Kernel, name: str, is_inlined: bool = False) -> str:
     """The kernel's definition, to follow `PRELUDE`."""
-    writer = _Writer(kernel)
+    writer = _Writer(kernel, may_pair=not is_inlined)
     row = writer.row()
     kept = [(x, working_type(writer.dtypes[x])) for x in sorted(writer.kept)]
     return "\n".join(
         [
             *writer.folds.values(),
-            f"{prefix}void {name}(",
+            f"{'TW_FN ' * is_inlined}void {name}(",
             "const i64 *restrict p, void *const *a, i64 task, i64 end, char *s) {",
             *(f"{array} = a[{i}];" for i, array in enumerate(writer.arrays())),
             *writer.prologue(),

@@ -85,7 +85,7 @@ class RowWriter(ABC):
     def _locate(self, i: int) -> list[str]:
         """Where a load is at the start of the row."""
         (dtype, source, _, boxed), at = self.kernel.loads[i], self.kernel.offset_at(i)
-        outer = [f"i{axis} * p[{at + 1 + axis}]" for axis in range(self._inner)]
+        outer = [f"index{axis} * p[{at + 1 + axis}]" for axis in range(self._inner)]
         index = " + ".join([f"p[{at}]", *outer, f"start * step{i}"])
         lines = [f"const i64 step{i} = p[{at + self.kernel.rank}];"]
         if source == "array":
@@ -94,7 +94,9 @@ class RowWriter(ABC):
             lines.append(f"const i64 at{i} = {index};")
         ranges = {axis: at + self.kernel.rank + 1 + 2 * k for k, axis in enumerate(boxed)}
         tests = [
-            f"(u64)(i{x} - p[{k}]) < (u64)p[{k + 1}]" for x, k in ranges.items() if x != self._inner
+            f"(u64)(index{x} - p[{k}]) < (u64)p[{k + 1}]"
+            for x, k in ranges.items()
+            if x != self._inner
         ]
         if boxed or source == "inside":
             lines.append(f"const i32 has{i} = {' && '.join(tests) or 1};")
@@ -133,10 +135,10 @@ class RowWriter(ABC):
         return [*lines, *(self.storing(values, stores) if stores else [])]
 
     def row(self) -> list[str]:
-        lines = ["i64 i0 = row;"] if self._inner else []
+        lines = ["i64 index0 = row;"] if self._inner else []
         for axis in reversed(range(1, self._inner)):
             size = f"p[{self.kernel.size_at(axis)}]"
-            lines.append(f"const i64 i{axis} = i0 % {size}; i0 /= {size};")
+            lines.append(f"const i64 index{axis} = index0 % {size}; index0 /= {size};")
         for i in range(len(self.kernel.loads)):
             lines += self._locate(i)
         numbers = [*range(len(self.kernel.loads)), *self.instructions]

@@ -20,15 +20,17 @@ TW_FN $T tw_reduce$f($T x, $I *k) {
     const $T shifted = TW_FMA$f(x, $log2e, $shift), n = shifted - $shift;
     const $T r = TW_FMA$f(n, -$ln2_low, TW_FMA$f(n, -$ln2_high, x));
     *k = ($I)(tw_bits$f(shifted) - tw_bits$f($shift));
-    return TW_FMA$f(r * r, $exp_series, r);
+    const $T z = r * r;
+    return TW_FMA$f(z, $exp_series, r);
 }
 
 TW_FN $T tw_two_to$f($I k) { return tw_$T((($U)k + $bias) << $mantissa); }
 
 TW_FN $T tw_exp$f($T x) {
     $I k;
-    const $T near_one = 1 + tw_reduce$f(fabs$f(x) > $exp_limit ? copysign$f($exp_limit, x) : x, &k);
-    return near_one * tw_two_to$f(k >> 1) * tw_two_to$f(k - (k >> 1)); /* 2^k may not fit */
+    const $T rest = tw_reduce$f(fabs$f(x) > $exp_limit ? copysign$f($exp_limit, x) : x, &k);
+    const $T half = tw_two_to$f(k >> 1); /* 2^k may not fit */
+    return TW_FMA$f(rest, half, half) * tw_two_to$f(k - (k >> 1));
 }
 
 TW_FN $T tw_tanh$f($T x) {
@@ -89,6 +91,13 @@ def _functions(
             text = f"TW_FMA{suffix}({text}, {variable}, {number(coefficient)})"
         return text
 
+    def in_pairs(coefficients: Sequence[float]) -> str:
+        """A series in r, by Horner's rule in z = r^2: half as many steps wait for each other."""
+        *rest, text = (horner("r", coefficients[i : i + 2]) for i in range(0, len(coefficients), 2))
+        for pair in reversed(rest):
+            text = f"TW_FMA{suffix}({text}, z, {pair})"
+        return text
+
     # The high part has so few bits that its product with any exponent is exact.
     ln2, scale = Decimal(2).ln(), 2 ** (mantissa // 2)
     high = math.floor(ln2 * scale) / scale
@@ -115,7 +124,7 @@ def _functions(
         ln2_low=number(float(ln2 - Decimal(high))),
         shift=number(1.5 * 2**mantissa),
         exp_limit=number((info.maxexp + mantissa + 2) * math.log(2)),
-        exp_series=horner("r", [1 / math.factorial(n + 2) for n in range(exp_terms)]),
+        exp_series=in_pairs([1 / math.factorial(n + 2) for n in range(exp_terms)]),
         smallest=number(float(info.smallest_normal)),
         boost=number(2**mantissa),
         root_half=number(math.sqrt(0.5)),

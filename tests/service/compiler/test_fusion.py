@@ -127,3 +127,8 @@ def test_a_sum_is_as_accurate_as_a_pairwise_one(generating, dtype, size):
         exact = 2 * math.fsum(x.tolist())
         assert plan.kernels > 0
         assert abs(float(found) - exact) <= 4 * np.spacing(found)
+
+
+def test_a_kernel_may_have_many_axes(generating):
+    x = np.arange(2**11, dtype=np.int8).reshape([2] * 11)
+    assert_same(run_on(generating, graph_of(lambda x: x.T + x, x), [x])[0], [x.T + x])

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import tapewire as tw
+from tapewire_service.compiler import cuda_source
 from tapewire_service.devices import discovery
 from tests.support import cupy_libraries, cupy_stand_in, nvrtc, servers
 from tests.support.oracles import assert_same
@@ -31,10 +32,14 @@ def test_where_cupy_differs_numpy_rules(device, f, args):
     assert_same(tw.function(f)(*[x.copy() for x in args]), f(*args), exact=True)
 
 
-def test_a_kernel_covers_more_elements_than_it_has_threads(device):
-    size = 256 * 2**16 + 3
-    x = np.broadcast_to(tw.asarray(np.int8(1)), (size,)) + tw.asarray(np.int8(1))
-    assert (int(x.min()), int(x.max())) == (2, 2)
+def test_a_kernel_covers_more_tasks_than_it_has_teams(device, monkeypatch):
+    monkeypatch.setattr(cuda_source, "_MAX_BLOCKS", 2)
+
+    def f(x):
+        return x.reshape(-1) + 1, (x * 2).sum(axis=0), x.T - x.max(axis=1)
+
+    x = np.arange(30_000).reshape(-1, 3)
+    assert_same(tw.function(f)(x), f(x))
 
 
 def test_every_card_is_used_and_each_has_a_limited_pool(cache_dir):

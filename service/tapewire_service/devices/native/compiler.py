@@ -27,6 +27,9 @@ _FLAGS = (
     *("-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math"),
 )
 _TUNINGS = (("-march=native", "-mprefer-vector-width=512"), ("-march=native",), ())
+# These are only for speed, and are dropped for a compiler that lacks them or fails with them.
+_SCHEDULING = ("-fschedule-insns", "-fsched-pressure")
+IN_REGISTERS = ("-fpeel-loops", "-fno-tree-loop-distribute-patterns")  # for arrays of known sizes
 _MAX_FILES = 4096
 
 
@@ -88,12 +91,16 @@ class CCompiler:
             return Library(path)
         return None
 
-    def _build(self, source: str, names: Sequence[str]) -> Library:
+    def _build(self, source: str, names: Sequence[str], hints: Sequence[str]) -> Library:
         """One run of the compiler for all; the library is then filed under each name."""
         self._cache.mkdir(parents=True, exist_ok=True, mode=0o700)
         with tempfile.TemporaryDirectory(dir=self._cache) as scratch:
             built = Path(scratch, "built.so")
-            self._run(["-o", str(built), "-lm", "-pthread"], source)
+            arguments = ["-o", str(built), "-lm", "-pthread"]
+            try:
+                self._run([*arguments, *hints], source)
+            except CompilerError:
+                self._run(arguments, source)
             with built.open("rb") as file:
                 os.fsync(file.fileno())  # loading a file that a crash left short would be fatal
             for name in names:
@@ -111,16 +118,16 @@ class CCompiler:
                     path.unlink()
         return library
 
-    def library(self, source: str) -> Library:
+    def library(self, source: str, hints: Sequence[str] = ()) -> Library:
         name = self._name(source)
-        return self._open(name) or self._build(source, [name])
+        return self._open(name) or self._build(source, [name], hints)
 
     def _build_all(self, kernels: Mapping[str, Kernel]) -> dict[str, Library]:
         """Several compilers share the work, once there is enough to repay starting them."""
 
         def build(names: list[str]) -> dict[str, Library]:
             source = "".join(c_source.function(kernels[name], name) for name in names)
-            return dict.fromkeys(names, self._build(c_source.PRELUDE + source, names))
+            return dict.fromkeys(names, self._build(c_source.PRELUDE + source, names, _SCHEDULING))
 
         ordered = sorted(kernels, key=lambda name: len(kernels[name].body))
         jobs = min(self._jobs, (len(ordered) + 1) // 2)

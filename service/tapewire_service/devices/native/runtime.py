@@ -20,7 +20,7 @@ from tapewire_service.compiler import c_source
 from tapewire_service.compiler.backend import FastLoop
 from tapewire_service.compiler.c_loops import NativeLoop
 from tapewire_service.compiler.kernel import Launch
-from tapewire_service.devices.native.compiler import CCompiler, CompilerError, Symbol
+from tapewire_service.devices.native.compiler import IN_REGISTERS, CCompiler, CompilerError, Symbol
 
 _SOURCE = "\n".join(
     [
@@ -99,7 +99,7 @@ class Native:
         return [*map(self._launcher, launches, self._compiler.load([x.kernel for x in launches]))]
 
     def fast_loop(self, loop: NativeLoop) -> FastLoop:
-        symbol = self._compiler.library(c_source.PRELUDE + loop.source).symbol("run")
+        symbol = self._compiler.library(c_source.PRELUDE + loop.source, IN_REGISTERS).symbol("run")
 
         def run(arrays: Sequence[Any], trip: int, stop: int, length: int) -> tuple[int, int]:
             header = np.array([symbol.address, trip, min(stop, trip + loop.trips), length], INT64)
