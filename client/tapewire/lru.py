@@ -22,7 +22,7 @@ class Lru(Generic[K, V]):
     def get(self, key: K) -> V | None:
         with self._lock:
             value = self._entries.get(key)
-            if value is not None:
+            if value is not None and len(self._entries) > 1:
                 self._entries.move_to_end(key)
             return value
 

@@ -45,19 +45,22 @@ class Result(NamedTuple):
 
 
 def choose_session(values: Sequence[object], given: Sequence[Session] = ()) -> Session:
-    found = {x.session for x in values if type(x) is Remote}.union(given)
-    if len(found) > 1:
-        raise InvalidValue("these tensors belong to different sessions; move one with .numpy()")
-    return found.pop() if found else sessions.default()
+    found = None
+    for x in (*values, *given):
+        session = x.session if type(x) is Remote else x if type(x) is Session else found
+        if found is not None and session is not found:
+            raise InvalidValue("these tensors belong to different sessions; move one with .numpy()")
+        found = session
+    return found or sessions.default()
 
 
 def choose_device(values: Sequence[object], session: Session) -> str:
     """The one in force, else the first tensor's, else the server's first."""
-    if context.device is None:
+    if (name := context.device) is None:
         for x in values:
             if type(x) is Remote:
                 return x.device
-    return session._device(context.device)
+    return session._device(name)
 
 
 @dataclass(eq=False)
@@ -85,6 +88,14 @@ class Program:
     @cached_property
     def _dependencies(self) -> tuple[int, ...]:
         return dependencies(self.definition._graph)[: self.kept]
+
+    @cached_property
+    def _constants(self) -> list[int]:
+        return [i for i, source in enumerate(self.sources) if source.kind == "constant"]
+
+    @cached_property
+    def _views(self) -> list[tuple[int, Source, tuple[views.Step, ...] | None]]:
+        return [(i, x.base, x.steps) for i, x in enumerate(self.results) if x.base is not None]
 
     @cached_property
     def _names(self) -> set[str]:
@@ -128,22 +139,16 @@ class Program:
         found = []
         for kind_, what, is_dense, _, _ in self.results:
             if kind_ == "output":
-                found.append(
-                    Tensor._of(
-                        outputs[what], (dense and is_dense) or len(outputs[what].type.shape) < 2
-                    )
-                )
+                x = outputs[what]
+                found.append(Tensor._of(x, (dense and is_dense) or len(x.type.shape) < 2))
             else:
                 found.append(slots[what] if kind_ == "number" else what)
-        for tensor, (_, _, _, base, steps) in zip(found, self.results, strict=True):
-            parent = base and (found[base.what] if base.kind == "result" else _object(base, leaves))
+        for i, base, steps in self._views:
+            parent = found[base.what] if base.kind == "result" else _object(base, leaves)
             if isinstance(parent, Tensor):
                 known = steps is not None and len(sizes) == len(self._names)
-                views.attach(
-                    tensor,
-                    parent,
-                    tuple(x.bound(sizes, outputs) for x in steps or ()) if known else None,
-                )
+                bound = tuple(x.bound(sizes, outputs) for x in steps or ()) if known else None
+                views.attach(found[i], parent, bound)
         return found[0] if self.structure is None else tree.unflatten(self.structure, found)
 
     def _bind(self, values: Sequence[Any]) -> dict[str, int]:
@@ -192,22 +197,21 @@ class Program:
             self._checked if context.checks_numerics else (self.definition, self.sites)
         )
         channel, function = session._channel, session._register(definition)
-        for i, source in enumerate(self.sources):
-            if source.kind == "constant":
-                values[i] = self._uploaded(i, session, device)
-        outputs = [Remote(session, type_, device) for type_ in known or self._output_types]
-        tapes = [
-            name
-            for tape in context.tapes
-            if (name := tape.record(values, outputs, self._dependencies))
-        ]
+        for i in self._constants:
+            values[i] = self._uploaded(i, session, device)
+        outputs, tapes = [], []
+        names: list[str | None] = [None] * len(definition._graph.outputs)
+        for j, type_ in enumerate(known or self._output_types):
+            outputs.append(output := Remote(session, type_, device))
+            names[j] = output.name
+        for tape in context.tapes:
+            if name := tape.record(values, outputs, self._dependencies):
+                tapes.append(name)
         if tapes and context.checks_numerics:  # a lone op has no line of its own
             channel.lines.put(definition.id, [x or sites.here() for x in lines])
         elif tapes:
             channel.lines.put(definition.id, lines)
         inputs, _held = transfers.operands(channel, values, device)
-        names: list[str | None] = [x.name for x in outputs]
-        names += [None] * (len(self.definition._graph.outputs) - self.kept)
         call = c.Call(
             function.name, inputs, names, device, tuple(tapes), self.takes, self.puts, known is None
         )

@@ -61,7 +61,7 @@ class Tensor(ArrayMethods):
 
     def _remote(self) -> Remote:
         """The value, for work outside a trace."""
-        value = self._own()
+        value = self._value if self._view is None and type(self._value) is Remote else self._own()
         if isinstance(value, Remote):
             return value
         if context.trace is not None and context.trace.sees(value.trace):

@@ -135,8 +135,13 @@ class Channel:
         self._sender.queue.append(data)
 
     def _release(self) -> None:
-        while self.lost is None and (count := min(len(self.released), 65_536)):
-            self._queue(c.Release([self.released.popleft() for _ in range(count)]))
+        released = self.released
+        names: list[str] = []
+        while released and self.lost is None:
+            names.append(released.popleft())
+            if not released or len(names) == 65_536:
+                self._queue(c.Release(names))
+                names = []
 
     def _cancel(self, number: int | None) -> None:
         with self._lock:

@@ -30,9 +30,11 @@ class Site(NamedTuple):
 def here() -> Site | None:
     """The innermost line on the stack that is neither Tapewire's nor NumPy's."""
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code.co_filename.startswith(_INTERNAL):
+    while frame is not None:
+        if not (file := frame.f_code.co_filename).startswith(_INTERNAL):
+            return tuple.__new__(Site, (file, frame.f_lineno))  # every call pays for this
         frame = frame.f_back
-    return None if frame is None else Site(frame.f_code.co_filename, frame.f_lineno)
+    return None
 
 
 def last_in(traceback: TracebackType | None) -> Site | None:

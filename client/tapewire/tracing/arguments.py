@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +22,12 @@ from tapewire.ir.types import TensorType
 from tapewire.variable import Variable
 
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+_LEAVES = frozenset({Tensor, Variable, np.ndarray, int, float})
+
+
+@lru_cache(64)
+def _flat_structure(count: int) -> tree.Structure:
+    return tree.flatten(((0,) * count, {}))[1]
 
 
 @dataclass(slots=True)
@@ -107,6 +114,8 @@ class Parameters:
     def flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any], skip: int) -> Arguments:
         """`skip` counts the leading arguments, such as `self`, that the specs leave out."""
         given = args, kwargs = self.bind(args, kwargs)
+        if not kwargs and not self._declared and _LEAVES.issuperset(map(type, args)):
+            return classify(given, [*args], _flat_structure(len(args)))
         if self._declared:
             declared = [
                 tree.unflatten(structure, [Declared(*part) for part in parts])
@@ -139,7 +148,8 @@ class Declared:
 
 def classify(given: Any, leaves: list[Any], structure: tree.Structure) -> Arguments:
     keys: list[Hashable] = []
-    numbers, zero_dim, specs, seen = [], [], {}, dict[int, int]()
+    numbers, zero_dim, specs = [], [], {}
+    seen: dict[int, int] = {}
     checks: list[tuple[str, TensorType, TensorType]] = []
     for i, leaf in enumerate(leaves):
         kind: Any = type(leaf)

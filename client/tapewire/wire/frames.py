@@ -19,7 +19,7 @@ from tapewire.wire.commands import (
     Register,
     Watch,
 )
-from tapewire.wire.replies import Reply
+from tapewire.wire.replies import Data, Reply
 
 PROTOCOL = "tapewire.v1"
 CHUNK_BYTES = 256 * 1024
@@ -39,7 +39,11 @@ _replies = msgspec.msgpack.Decoder(list[Reply])
 
 
 def _inline_bytes(operands: Iterable[object]) -> int:
-    return sum([x.data.nbytes for x in operands if type(x) is Inline])
+    size = 0
+    for x in operands:
+        if type(x) is Inline:
+            size += x.data.nbytes
+    return size
 
 
 def cost(command: Command) -> int:
@@ -66,6 +70,11 @@ def start_of_commands(first: int, count: int) -> bytes:
     Commands are numbered from 0; `first` is the number of this frame's first.
     """
     return _START.pack(0x92, 0xCF, first, 0xDD, count)
+
+
+def start_of_data(command: int, size: int) -> bytes:
+    """What makes a frame of one `Data` reply, when its bytes follow."""
+    return encode([Data(command, memoryview(b""))])[:-2] + struct.pack("!BI", 0xC6, size)
 
 
 def decode_commands(frame: bytes | memoryview) -> tuple[int, list[Command]]:

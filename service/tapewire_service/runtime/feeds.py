@@ -220,6 +220,17 @@ class Feeds:
                 feed.started |= feed in claim.puts
             self._settle(claim.feeds, claim)
 
+    def offer(self, feed: Feed, item: Item) -> bool:
+        """Add the item if that takes no wait, passes no other producer, and cannot fail."""
+        with self._lock:
+            is_open = not (self._shut or feed.closed or feed.deleted)
+            if not is_open or feed.room() < 1 or any(claim.puts for claim in feed.claims):
+                return False
+            feed.started = True
+            feed.items.append(item)
+            self._settle([feed])
+            return True
+
     def withdraw(self, claim: Claim, error: Error) -> None:
         """Refuse a claim, unless it has been decided already."""
         with self._lock:

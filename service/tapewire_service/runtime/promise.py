@@ -100,16 +100,28 @@ async def all_settled(promises: Sequence[Promise], timeout: float | None) -> flo
     return max(0, timeout - (time.monotonic() - began))
 
 
+class EventLoop:
+    """The running loop, for any thread to use."""
+
+    def __init__(self) -> None:
+        self._loop, self._thread = asyncio.get_running_loop(), threading.get_ident()
+
+    def soon(self, callback: Callable[[], object]) -> None:
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            if threading.get_ident() == self._thread:
+                self._loop.call_soon(callback)  # which takes no system call
+            else:
+                self._loop.call_soon_threadsafe(callback)
+
+
 class Signal:
     """An event that one coroutine waits for, and any thread may set."""
 
     def __init__(self) -> None:
-        self._loop = asyncio.get_running_loop()
-        self._event = asyncio.Event()
+        self._loop, self._event = EventLoop(), asyncio.Event()
 
     def set(self) -> None:
-        with contextlib.suppress(RuntimeError):  # the loop has closed
-            self._loop.call_soon_threadsafe(self._event.set)
+        self._loop.soon(self._event.set)
 
     async def wait(self) -> None:
         await self._event.wait()

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from tapewire.errors import Cancelled, DeadlineExceeded, InvalidValue, NotFound, quote
+from tapewire.errors import Cancelled, DeadlineExceeded, Error, InvalidValue, NotFound, quote
 from tapewire.lru import Lru
 from tapewire.wire import commands as c
 from tapewire.wire.replies import Done
@@ -31,6 +32,7 @@ class _Fill:
     closes: bool
     turn: asyncio.Lock = field(default_factory=asyncio.Lock)  # fair, so items keep their order
     stopped: bool = False
+    waiting: int = 0  # items that have come and have not gone in
 
 
 class _Taken(NamedTuple):
@@ -120,12 +122,16 @@ class FeedCommands:
         # Calls that only take matter to a timeout alone. Waiting for them would starve them.
         last_call = (self._last_put if timeout is None else self._last_call).get(feed.name)
 
+        promises = [x for x in operands if isinstance(x, Promise)]
+
+        def item() -> Item:
+            values = [expect(resolve(x, device, session), Value) for x in operands]
+            return Item(tuple([x.buffer for x in values]), command.structure)
+
         async def put() -> None:
             left = await self._in_line(last_call, feed, False, timeout)
-            left = await session.lane.results([x for x in operands if isinstance(x, Promise)], left)
-            values = [expect(resolve(x, device, session), Value) for x in operands]
-            item = Item(tuple(x.buffer for x in values), command.structure)
-            await feeding.enqueue(self._feeds, feed, item, left)
+            left = await session.lane.results(promises, left)
+            await feeding.enqueue(self._feeds, feed, item(), left)
 
         async def put_in_turn(fill: _Fill) -> None:
             async with fill.turn:
@@ -133,9 +139,21 @@ class FeedCommands:
                     raise Cancelled("an earlier item of this fill failed")
                 fill.stopped = True
                 await put()
-                fill.stopped = False
+                fill.stopped, fill.waiting = False, fill.waiting - 1
 
-        self._outbox.answer(number, put_in_turn(fill) if fill else put(), protected=bool(fill))
+        if fill is None:
+            self._outbox.answer(number, put())
+            return
+        fill.waiting += 1  # and so it stays, if the item fails
+        if fill.waiting == 1 and not promises and (last_call is None or last_call.settled):
+            with contextlib.suppress(Error):  # it fails again in its turn, which stops the fill
+                ready = item()
+                feed.check([x.type for x in ready.buffers])
+                if self._feeds.offer(feed, ready):
+                    fill.waiting = 0
+                    self._outbox.put(Done(number))
+                    return
+        self._outbox.answer(number, put_in_turn(fill), protected=True)
 
     def _dequeue(self, number: int, command: c.Dequeue) -> None:
         session, feed = self._session, self.to_take_from(command.feed)

@@ -40,15 +40,20 @@ class Link(asyncio.BufferedProtocol):
         self._transport: asyncio.Transport = scope["extensions"][_EXTENSION]
         self._parser = websocket.Parser(frames.MAX_FRAME_BYTES)
         self._loop, self._busy, self._is_open = asyncio.get_running_loop(), 0.0, True
+        self._offered = 0
         self._uvicorn = self._transport.get_protocol()
         self._transport.pause_reading()  # uvloop chooses how to read when it starts to
         self._transport.set_protocol(self)
         self._transport.resume_reading()
 
-    def send(self, message: bytes) -> None:
+    def send(self, message: bytes, rest: bytes | memoryview = b"") -> None:
+        """`rest` is not copied, and must not change."""
         if self._is_open and not self._transport.is_closing():
-            head = websocket.header(websocket.BINARY, len(message), from_client=False)
-            self._transport.writelines((head, message))
+            head = websocket.header(websocket.BINARY, len(message) + len(rest), from_client=False)
+            if rest:
+                self._transport.writelines((head + message, rest))
+            else:
+                self._transport.write(head + message)
 
     def close(self, code: int, reason: str = "") -> None:
         if self._is_open and not self._transport.is_closing():
@@ -61,7 +66,9 @@ class Link(asyncio.BufferedProtocol):
                 self._transport.write_eof()
 
     def get_buffer(self, sizehint: int) -> memoryview:
-        return self._parser.space()
+        space = self._parser.space()
+        self._offered = len(space)
+        return space
 
     def buffer_updated(self, nbytes: int) -> None:
         began = time.monotonic()
@@ -77,7 +84,10 @@ class Link(asyncio.BufferedProtocol):
         except Error as error:
             self.on_quiet()
             self.close(websocket.PROTOCOL_ERROR, str(error))
-        self.on_quiet()
+        if nbytes < self._offered:
+            self.on_quiet()
+        else:  # more is coming, and the replies may share a frame
+            self._loop.call_soon(self.on_quiet)
         self._busy += time.monotonic() - began
         if self._busy > _TURN and not self._transport.is_closing():
             self._busy = 0

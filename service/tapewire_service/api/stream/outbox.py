@@ -5,22 +5,22 @@ from __future__ import annotations
 import asyncio
 from collections import deque
 from collections.abc import Coroutine
-from contextlib import suppress
 from typing import Any
 
 from tapewire.errors import Cancelled, Error, ResourceExhausted
 from tapewire.wire import frames
 from tapewire.wire.replies import Data, Done, Failed, Reply
 from tapewire_service.api.stream.link import Link
-from tapewire_service.runtime.promise import detached
+from tapewire_service.runtime.promise import EventLoop, detached
 
 _MAX_WAITS = 65_536
 _MAX_BATCH = 1024  # replies in a frame
+_BULK = 32 * 1024  # bytes that go straight from their array to the socket
 
 
 class Outbox:
     def __init__(self, link: Link) -> None:
-        self._link, self._loop = link, asyncio.get_running_loop()
+        self._link, self._loop = link, EventLoop()
         self._replies: deque[Reply] = deque()
         self.is_flush_due = False
         """Whoever sets this will call `flush`."""
@@ -33,11 +33,15 @@ class Outbox:
         self._replies.append(reply)
         if not self.is_flush_due:
             self.is_flush_due = True
-            with suppress(RuntimeError):  # the loop has closed
-                self._loop.call_soon_threadsafe(self.flush)
+            self._loop.soon(self.flush)
 
     def put_data(self, number: int, data: memoryview) -> None:
         """From the event loop, while it `has_room`. The data must not change until it has left."""
+        if len(data) >= _BULK:
+            self.flush()
+            if not self._replies:
+                self._link.send(frames.start_of_data(number, len(data)), data)
+                return
         self.put(Data(number, data))
         self._data_bytes += len(data)
         if self._data_bytes >= frames.CHUNK_BYTES:
