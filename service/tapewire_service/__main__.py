@@ -30,7 +30,7 @@ def _await_orphaning(parent: int) -> None:
 
 
 def main() -> None:
-    heap.retain_freed_memory()
+    heap.prepare()
     threading.Thread(target=_await_end_of_input, daemon=True).start()
     threading.Thread(target=_await_orphaning, args=[os.getppid()], daemon=True).start()
     logging.basicConfig(level=logging.WARNING, format="tapewire: %(message)s")

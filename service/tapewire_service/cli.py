@@ -52,7 +52,7 @@ def serve(
 ) -> None:
     """Run a server. TAPEWIRE_TOKEN turns on bearer auth; each flag has a TAPEWIRE_* variable."""
     flags = {name: value for name, value in locals().items() if value is not None}
-    heap.retain_freed_memory()
+    heap.prepare()
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("uvicorn").setLevel(logging.WARNING)
     try:

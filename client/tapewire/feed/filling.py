@@ -58,6 +58,8 @@ def _pump(
         for item in items:
             flying.append(send(item))
             count, total = count + 1, total + flying[-1][1]
+            if len(flying) >= _MAX_ITEMS and not flying[0][0].done:
+                flying[_MAX_ITEMS // 4][0].wait()  # both ends work faster on a run of items
             while flying and (flying[0][0].done or len(flying) >= _MAX_ITEMS or total > _MAX_BYTES):
                 pending, size = flying.popleft()
                 channel.result(pending)

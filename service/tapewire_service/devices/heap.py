@@ -1,24 +1,30 @@
-"""Having glibc reuse the memory of large arrays, which it would otherwise map afresh for each.
-
-Faulting a page in costs several times what a kernel takes to fill it. Elsewhere these do nothing.
-"""
+"""How the server's process manages its memory."""
 
 from __future__ import annotations
 
 import ctypes
+import gc
 import platform
 
 _libc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 _TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8
 
 
-def retain_freed_memory() -> None:
-    """Best called before any thread starts: only the first thread's arena grows without limit."""
+def prepare() -> None:
+    """Comes after the imports, and before any thread starts.
+
+    glibc would map each large array afresh, and faulting a page in costs several times what a
+    kernel takes to fill it. Only its first arena can grow without limit. Python's collector would
+    search the modules, and every queued call, many times a second.
+    """
     if _libc is not None:
         for option, value in (_ARENA_MAX, 1), (_MMAP_MAX, 0), (_TRIM_THRESHOLD, -1):
             _libc.mallopt(option, value)
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 def release_freed_memory() -> None:
+    gc.collect()
     if _libc is not None:
         _libc.malloc_trim(0)

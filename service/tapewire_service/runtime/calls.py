@@ -92,7 +92,7 @@ def _check_wiring(call: Call) -> None:
             raise InvalidValue("each input needs exactly one tensor, variable or feed")
         if any(not 0 <= j < len(graph.outputs) for put in call.puts for j in put.outputs):
             raise InvalidValue("an output that is to be enqueued does not exist")
-        call.function.bind([_type(x) if x else None for x in call.inputs])
+        call.function.admit(tuple([_type(x) if x else None for x in call.inputs]))
 
 
 def _with_items(call: Call, claim: Claim) -> list[Operand]:

@@ -8,7 +8,7 @@ oldest first, but one that must wait holds up no other: it could be waiting for 
 from __future__ import annotations
 
 import threading
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -101,6 +101,17 @@ class Feed:
         return limit - len(self.items) - self.reserved
 
 
+class _Counts(dict[Feed, int]):
+    """As a `Counter`, which takes ten times as long to make."""
+
+    def __init__(self, feeds: Iterable[Feed] | dict[Feed, int]) -> None:
+        for feed in feeds:
+            self[feed] += feeds[feed] if isinstance(feeds, dict) else 1
+
+    def __missing__(self, feed: Feed) -> int:
+        return 0
+
+
 class Claim:
     """Asks for so many items from each feed of `takes`, and a slot in each feed of `puts`.
 
@@ -117,8 +128,8 @@ class Claim:
         partial: bool = False,
     ) -> None:
         self.wake, self.item, self.partial = wake, item, partial
-        self.takes, self.puts = Counter(takes), Counter(puts)
-        self.feeds = [*(self.takes | self.puts)]
+        self.takes, self.puts = _Counts(takes), _Counts(puts)
+        self.feeds = [*{**self.takes, **self.puts}]
         self.decided = False
         self.error: Error | None = None
         self.taken: dict[Feed, list[Item]] = {}

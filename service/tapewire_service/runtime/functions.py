@@ -47,6 +47,7 @@ class Function:
         self.updated = tuple(positions[name] for name in definition._updates)
         """The positions of the inputs that it stores to. A plan returns their new values last."""
         self.has_brief_plans = False
+        self._admitted: tuple[TensorType | None, ...] | None = None
         self._plans: Lru[tuple[object, ...], Plan] = Lru(64)
         self._derivatives: Lru[int, Derivative] = Lru(16)
 
@@ -67,6 +68,12 @@ class Function:
             for name, type_ in zip(self.graph.inputs, given, strict=True)
             if type_ is not None
         )
+
+    def admit(self, given: tuple[TensorType | None, ...]) -> None:
+        """Only check them."""
+        if given != self._admitted:
+            self.bind(given)
+            self._admitted = given
 
     @cached_property
     def patched(self) -> tuple[int, ...]:

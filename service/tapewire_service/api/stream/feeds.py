@@ -5,11 +5,20 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import time
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections import deque
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from tapewire.errors import Cancelled, DeadlineExceeded, Error, InvalidValue, NotFound, quote
+from tapewire.errors import (
+    Cancelled,
+    DeadlineExceeded,
+    Error,
+    InvalidValue,
+    NotFound,
+    ResourceExhausted,
+    quote,
+)
 from tapewire.lru import Lru
 from tapewire.wire import commands as c
 from tapewire.wire.replies import Done
@@ -23,16 +32,17 @@ from tapewire_service.runtime.session import Session, expect
 from tapewire_service.runtime.state import Runtime
 from tapewire_service.runtime.tapes import Value
 
-_MAX_FILLS = _MAX_REMEMBERED = 1024
+_MAX_FILLS = _MAX_BACKLOG = _MAX_REMEMBERED = 1024
 
 
 @dataclass
 class _Fill:
     feed: Feed
     closes: bool
-    turn: asyncio.Lock = field(default_factory=asyncio.Lock)  # fair, so items keep their order
+    backlog: deque[tuple[int, Callable[[], bool], Callable[[], Awaitable[None]]]]
+    """Each item's command, how to try it without waiting, and how to wait."""
+    is_waiting: bool = False
     stopped: bool = False
-    waiting: int = 0  # items that have come and have not gone in
 
 
 class _Taken(NamedTuple):
@@ -133,27 +143,50 @@ class FeedCommands:
             left = await session.lane.results(promises, left)
             await feeding.enqueue(self._feeds, feed, item(), left)
 
-        async def put_in_turn(fill: _Fill) -> None:
-            async with fill.turn:
-                if fill.stopped:
-                    raise Cancelled("an earlier item of this fill failed")
-                fill.stopped = True
-                await put()
-                fill.stopped, fill.waiting = False, fill.waiting - 1
+        def offer() -> bool:
+            if promises or not (last_call is None or last_call.settled):
+                return False
+            with contextlib.suppress(Error):  # `put` then meets it too
+                ready = item()
+                feed.check([x.type for x in ready.buffers])
+                return self._feeds.offer(feed, ready)
+            return False
 
         if fill is None:
             self._outbox.answer(number, put())
-            return
-        fill.waiting += 1  # and so it stays, if the item fails
-        if fill.waiting == 1 and not promises and (last_call is None or last_call.settled):
-            with contextlib.suppress(Error):  # it fails again in its turn, which stops the fill
-                ready = item()
-                feed.check([x.type for x in ready.buffers])
-                if self._feeds.offer(feed, ready):
-                    fill.waiting = 0
-                    self._outbox.put(Done(number))
-                    return
-        self._outbox.answer(number, put_in_turn(fill), protected=True)
+        elif len(fill.backlog) < _MAX_BACKLOG:
+            fill.backlog.append((number, offer, put))
+            self._advance(fill)
+        else:
+            fill.stopped = True
+            raise ResourceExhausted(f"a fill may be at most {_MAX_BACKLOG} items ahead of its feed")
+
+    def _advance(self, fill: _Fill) -> None:
+        """Items go in at once for as long as they can. Only the first that cannot takes a task."""
+
+        async def wait_for(put: Callable[[], Awaitable[None]]) -> None:
+            try:
+                await put()
+            except BaseException:
+                fill.stopped = True
+                raise
+            finally:
+                fill.is_waiting = False
+                asyncio.get_running_loop().call_soon(self._advance, fill)
+
+        while fill.backlog and not fill.is_waiting:
+            number, offer, put = fill.backlog.popleft()
+            if fill.stopped:
+                self._outbox.fail(number, Cancelled("an earlier item of this fill failed"))
+            elif offer():
+                self._outbox.put(Done(number))
+            else:
+                try:
+                    self._outbox.answer(number, wait_for(put), protected=True)
+                    fill.is_waiting = True
+                except ResourceExhausted as error:
+                    fill.stopped = True
+                    self._outbox.fail(number, error)
 
     def _dequeue(self, number: int, command: c.Dequeue) -> None:
         session, feed = self._session, self.to_take_from(command.feed)
@@ -207,7 +240,7 @@ class FeedCommands:
                 f"a session runs at most {_MAX_FILLS} fills, each with its own number"
             )
         feed = self._feeds.get(command.feed)
-        self._fills[command.fill], feed.started = _Fill(feed, command.closes), True
+        self._fills[command.fill], feed.started = _Fill(feed, command.closes, deque()), True
         self._outbox.put(Done(number))
 
     def _end_fill(self, number: int, command: c.EndFill) -> None:

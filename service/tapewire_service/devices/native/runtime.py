@@ -87,7 +87,7 @@ class Native:
         shares = min(max(work // _SHARE, 1), 16 * self.threads)
         numbers = symbol.address, tasks, -(-tasks // shares), c_source.scratch_bytes(launch)
         header = np.array([*numbers, *launch.parameters], INT64)
-        start = self._launch_small if work < _SHARE else self._launch
+        start = self._launch_small if work < 8 * _SHARE else self._launch
 
         def run(*arrays: Any, _held: Symbol = symbol) -> None:
             if start(header, arrays):
