@@ -4,19 +4,24 @@ CUDA ?= cuda13
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo examples docs bench-scaling test lint test-toolkit test-packaging test-gpu
+.PHONY: demo examples docs bench bench-scaling test lint test-toolkit test-packaging test-model test-gpu
 
 demo: .venv/has-demo
 	$(BIN)/python examples/digits.py
 
 examples: .venv/has-examples
 	$(BIN)/python examples/lynx_hare.py
+	$(BIN)/python examples/finetune_gpt2.py README.md --steps 10 --prompt Tapewire
 
 docs: .venv/has-test
 	$(BIN)/python -m tests.support.supported
 
+bench: .venv/has-bench
+	@if nvidia-smi -L >/dev/null 2>&1; then $(INSTALL) --editable ".[$(CUDA)]" "jax[$(CUDA)]"; fi
+	$(BIN)/python -m benchmarks $(BENCH)
+
 bench-scaling: .venv/ready
-	$(BIN)/python benchmarks/scaling.py
+	$(BIN)/python -m benchmarks.scaling
 
 test: .venv/has-test
 	$(BIN)/pytest -q
@@ -32,6 +37,9 @@ test-toolkit: .venv/has-test .venv/has-cuda-check
 
 test-packaging: .venv/has-test
 	$(BIN)/pytest -q -m packaging
+
+test-model: .venv/has-model
+	$(BIN)/pytest -q -m model
 
 test-gpu: .venv/has-test
 	@nvidia-smi -L || { echo "make test-gpu needs an NVIDIA card, and found none" >&2; exit 1; }

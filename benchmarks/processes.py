@@ -58,9 +58,20 @@ def start(stack, work, *args, listens_on=None):
     return process.pid
 
 
+def spin():
+    """Keep a core busy, for at most five minutes."""
+    until = time.monotonic() + 300
+    while time.monotonic() < until:
+        pass
+
+
 def children():
     """The ids of this process's children, such as an embedded server."""
     return " ".join(x.read_text() for x in Path("/proc/self/task").glob("*/children")).split()
+
+
+def forget_peak(pid):
+    Path(f"/proc/{pid}/clear_refs").write_text("5")
 
 
 def resident(pid="self", peak=False):

@@ -4,14 +4,13 @@ Run it with `make bench-scaling`, on Linux. A ratio of 10 is linear.
 """
 
 import multiprocessing
-import re
 import time
 from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 
 import numpy as np
 
 import tapewire as tw
+from benchmarks import processes
 
 START = np.array([0.5, 1.0])
 
@@ -29,9 +28,7 @@ def repeated(x, steps):
 
 def resident_peak():
     """The peak resident bytes of this process and of its embedded server."""
-    children = " ".join(x.read_text() for x in Path("/proc/self/task").glob("*/children"))
-    texts = [Path(f"/proc/{pid}/status").read_text() for pid in ("self", *children.split())]
-    return sum(1024 * int(re.search(r"VmHWM:\s*(\d+)", text)[1]) for text in texts)
+    return sum(processes.resident(pid, peak=True) for pid in ("self", *processes.children()))
 
 
 def gradient_of_a_while_loop(steps):

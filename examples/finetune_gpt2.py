@@ -18,9 +18,8 @@ import tapewire as tw
 
 def trainer(p, heads, rate, dropout=0.0, rng=None):
     """A function that takes one step on a batch of tokens, and returns its loss."""
-    zeros = tw.function(np.zeros_like)
     means, squares = (
-        {k: tw.Variable(zeros(w), trainable=False) for k, w in p.items()} for _ in "ms"
+        {k: tw.Variable(np.zeros_like(w), trainable=False) for k, w in p.items()} for _ in "ms"
     )
     count = tw.Variable(np.float32(0), trainable=False)
 

@@ -65,11 +65,13 @@ def _function(contender, name, is_gradient):
 def _training(contender, steps):
     """The caller compares the losses, between contenders."""
     step, times, losses = contender.trainer(), [], []
+    for pid in (pids := ("self", *contender.servers)):  # loading the model does not count
+        processes.forget_peak(pid)
     for tokens in w.passages(steps):
         began = time.perf_counter()
         losses.append(float(step(tokens)))
         times.append(time.perf_counter() - began)
-    memory = sum(processes.resident(pid, peak=True) for pid in ("self", *contender.servers))
+    memory = sum(processes.resident(pid, peak=True) for pid in pids)
     return times, losses, memory / 1e9
 
 

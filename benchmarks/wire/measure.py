@@ -1,6 +1,7 @@
 """Timing one contender on one workload, and checking all that it returns."""
 
 import importlib
+import os
 import statistics
 import time
 
@@ -56,8 +57,10 @@ def measure(stack, name, workload):
     kind = importlib.import_module(f"benchmarks.wire.on_{name}").Contender
     if workload in kind.lacks:
         return {}
-    method, round_trip = ("train", 0.02) if workload == "distant" else (workload, 0)
-    contender = kind(stack, method, round_trip)
+    method = "train" if workload in ("distant", "loaded") else workload
+    contender = kind(stack, method, 0.02 if workload == "distant" else 0)
+    for _ in os.sched_getaffinity(0) if workload == "loaded" else ():
+        processes.start(stack, processes.spin)
     if workload in ("upload", "download"):
         return {workload: _transfer_rate(contender, workload == "upload")}
     if workload == "memory":

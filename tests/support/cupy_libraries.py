@@ -18,7 +18,7 @@ def errstate(*, linalg):
         _on_failure.reset(token)
 
 
-CUPYX = SimpleNamespace(errstate=errstate)
+CUPYX = SimpleNamespace(empty_pinned=np.empty, errstate=errstate)
 
 
 def _solver(name):

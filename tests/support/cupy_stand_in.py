@@ -8,6 +8,7 @@ import contextlib
 import operator
 import threading
 import weakref
+from collections import deque
 from functools import partial
 from types import SimpleNamespace
 
@@ -49,6 +50,8 @@ class _Current(threading.local):
 
 
 current = _Current()
+waits = deque(maxlen=100)
+"""The latest reasons for which the host would have had to wait for a card."""
 _allocated = weakref.WeakValueDictionary()
 
 
@@ -76,7 +79,7 @@ class MemoryPool:
 
     def malloc(self, size):
         with self._lock:
-            if size > 0 and self.used + size > self._limit:
+            if size > 0 and self._limit is not None and self.used + size > self._limit:
                 raise OutOfMemoryError(f"Out of memory allocating {size:,} bytes")
             self.used += size
 
@@ -84,6 +87,7 @@ class MemoryPool:
 class Stream:
     def __init__(self, non_blocking=False):
         self._stack = threading.local()
+        self.copies = []  # these happen only once something waits for them
 
     def __enter__(self):
         vars(self._stack).setdefault("previous", []).append(current.stream)
@@ -94,6 +98,25 @@ class Stream:
 
     def synchronize(self):
         pass
+
+    def wait_event(self, event):
+        while event.copies:
+            np.copyto(*event.copies.pop(0))
+
+
+class Event:
+    """It is still pending when it is first asked."""
+
+    def __init__(self, disable_timing=False):
+        self.copies, self._is_pending = [], False
+
+    def record(self, stream):
+        self.copies, stream.copies, self._is_pending = stream.copies, [], True
+
+    @property
+    def done(self):
+        was_pending, self._is_pending = self._is_pending, False
+        return not was_pending
 
 
 def _wrap(result):
@@ -197,10 +220,16 @@ class ndarray:
             index, value = index[0][::-1], value[::-1]
         self.data[index] = value
 
+    def set(self, array, stream):
+        assert (array.shape, array.dtype) == (self.shape, self.dtype)
+        stream.copies.append((_unwrap(self), array))
+
     def __int__(self):
+        waits.append("int")
         return int(_unwrap(self))
 
     def __bool__(self):
+        waits.append("bool")
         return bool(_unwrap(self))
 
 
@@ -268,6 +297,7 @@ def module(cache, cards=1, inspect_source=None):
         Device=lambda index: _setting("device", index),
         using_allocator=lambda allocator: _setting("allocator", allocator),
         Stream=Stream,
+        Event=Event,
         MemoryPool=MemoryPool,
     )
     names = {name: function(name) for name in FUNCTIONS}

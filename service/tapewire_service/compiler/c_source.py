@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 
 from tapewire.ir.dtypes import DType, kind
 from tapewire_service.compiler import expressions, vector_math
@@ -137,12 +138,16 @@ class _Writer(RowWriter):
         return super().row()
 
 
+@lru_cache(1024)
+def _rows_kept(kernel: Kernel) -> int:
+    (writer := _Writer(kernel)).row()
+    return len(writer.kept)
+
+
 def scratch_bytes(launch: Launch) -> int:
     """What each thread needs."""
-    if not launch.kernel.reduces_rows:
-        return 0
-    (writer := _Writer(launch.kernel)).row()
-    return len(writer.kept) * -(-launch.tiling.segment // 16) * 16 * _WIDEST
+    rows = _rows_kept(launch.kernel) if launch.kernel.reduces_rows else 0
+    return rows * -(-launch.tiling.segment // 16) * 16 * _WIDEST
 
 
 def function(kernel: Kernel, name: str, is_inlined: bool = False) -> str:

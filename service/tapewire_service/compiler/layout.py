@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import NamedTuple
 
 from tapewire.ir.control import is_stack
@@ -28,6 +29,7 @@ class Layout(NamedTuple):
         )
 
 
+@lru_cache(4096)
 def dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
@@ -83,6 +85,20 @@ class Axis(NamedTuple):
     box: range | None = None  # None for all of it
 
 
+@lru_cache(4096)
+def _collapsed(
+    shape: tuple[int, ...], strides: tuple[int, ...], box: tuple[range, ...] | None, repeat: int
+) -> tuple[Axis, ...]:
+    axes: list[Axis] = []
+    given = zip(shape, strides, box or [None] * len(shape), strict=True)
+    for size, stride, span in (*given, (repeat, 0, None)):
+        span = None if span == range(size) else span
+        if size > 1:
+            joins = axes and span is None and axes[-1][1:] == (stride * size, None)
+            axes.append(Axis(size * axes.pop().size if joins else size, stride, span))
+    return tuple(axes)
+
+
 class Access(NamedTuple):
     """A layout in as few axes as will do, so that equal ways through memory compare equal."""
 
@@ -93,17 +109,7 @@ class Access(NamedTuple):
     @classmethod
     def of(cls, layout: Layout, repeat: int = 1) -> Access:
         """With each element `repeat` times in a row."""
-        boxes = layout.box or [None] * len(layout.shape)
-        axes: list[Axis] = []
-        for size, stride, box in (
-            *zip(layout.shape, layout.strides, boxes, strict=True),
-            (repeat, 0, None),
-        ):
-            box = None if box == range(size) else box
-            if size > 1:
-                joins = axes and box is None and axes[-1][1:] == (stride * size, None)
-                axes.append(Axis(size * axes.pop().size if joins else size, stride, box))
-        return cls(layout.base, layout.offset, tuple(axes))
+        return cls(layout.base, layout.offset, _collapsed(*layout[2:], repeat))
 
     def spans(self) -> Iterator[tuple[int, int, Axis]]:
         """Innermost first: the elements in one step along an axis, in all of it, and the axis."""

@@ -94,7 +94,7 @@ class Device(ABC):
         """Fill part of an array from `empty`: the flat `chunk` goes `start` elements in."""
         with self.active():
             target = array.T if column_major else array.reshape(-1)
-            source, done = self.xp.asarray(chunk), 0
+            source, done = self.from_host(chunk), 0
             for index, shape in _blocks(target.shape, start, start + chunk.size):
                 target[index] = source[done : done + math.prod(shape)].reshape(shape)
                 done += math.prod(shape)

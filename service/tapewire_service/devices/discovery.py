@@ -12,7 +12,7 @@ from typing import Any
 from tapewire.errors import InvalidValue, NotFound, quote
 from tapewire_service.devices.base import Device
 from tapewire_service.devices.cpu import CpuDevice
-from tapewire_service.devices.cuda import CudaDevice
+from tapewire_service.devices.cuda.device import CudaDevice
 
 log = logging.getLogger(__name__)
 

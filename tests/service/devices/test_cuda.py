@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import tapewire as tw
+from benchmarks.device.workloads import softmax
 from tapewire_service.compiler import cuda_source
 from tapewire_service.devices import discovery
 from tests.support import cupy_libraries, cupy_stand_in, nvrtc, servers
@@ -40,6 +41,35 @@ def test_a_kernel_covers_more_tasks_than_it_has_teams(device, monkeypatch):
 
     x = np.arange(30_000).reshape(-1, 3)
     assert_same(tw.function(f)(x), f(x))
+
+
+def test_uploads_arrive_whole_through_the_staging_slots_and_past_them(device):
+    arrays = [np.arange(i, i + 5000 * (1 + i % 70), dtype=np.float32) for i in range(80)]
+    assert_same(tw.numpy([*map(tw.asarray, arrays)]), arrays, exact=True)
+
+
+@pytest.mark.parametrize("turn", [lambda x: x, np.matrix_transpose, lambda x: x[::-1]])
+def test_a_zero_cotangent_wins_in_a_product_of_any_layout(device, turn):
+    a, b, g = np.random.default_rng(0).integers(1, 5, (3, 2, 4, 4)).astype(np.float32)
+    pull = tw.function(lambda a, b, g: tw.vjp(lambda a, b: turn(a) @ turn(b), a, b)[1](g))
+    g[1, 2] = g[1, :, 3] = 0
+    expected = tw.numpy(pull(a, b, g))
+    turn(a)[1, 2, 0], turn(b)[1, 1, 3] = np.inf, NAN
+    assert_same(pull(a, b, g), expected, exact=True)
+    g[1, 2, 0] = 1
+    assert turn(pull(a, b, g)[1].numpy())[1, 0, 0] == np.inf
+
+
+def test_a_training_step_never_makes_the_host_wait(servers_by_kind):
+    with tw.connect(servers_by_kind("stand-in").url) as session:
+        w = tw.Variable(np.ones((100, 100)))
+        slope = tw.grad(lambda w, x: softmax(np, np.tanh(x @ w) @ w)[:, 0].mean())
+        cupy_stand_in.waits.clear()
+        tw.function(lambda x: w.assign_sub(slope(w, x)))(np.ones((30, 100)))
+        session.sync()
+        assert not cupy_stand_in.waits
+        tw.wait(w[tw.asarray([1])])  # an index must be checked
+        assert cupy_stand_in.waits
 
 
 def test_every_card_is_used_and_each_has_a_limited_pool(cache_dir):
@@ -89,6 +119,11 @@ def test_the_stand_in_offers_only_what_the_installed_cupy_has():
         assert {x for x in vars(ours) if not hasattr(theirs, x)} == set()
     assert {"malloc", "set_limit"} <= set(dir(cupy.cuda.MemoryPool))
     assert "non_blocking" in inspect.signature(cupy.cuda.Stream).parameters
+    assert "disable_timing" in inspect.signature(cupy.cuda.Event).parameters
+    assert {"record", "done"} <= set(dir(cupy.cuda.Event))
+    assert "stream" in inspect.signature(cupy.ndarray.set).parameters
+    assert hasattr(cupy.cuda.Stream, "wait_event")
+    assert hasattr(cupy.RawKernel, "compile")
     assert issubclass(cupy.cuda.memory.OutOfMemoryError, MemoryError)
 
 

@@ -15,6 +15,9 @@ from tapewire_service.compiler import cuda_source
 from tapewire_service.compiler.kernel import Kernel, Launch
 from tapewire_service.compiler.policy import Policy
 from tapewire_service.devices.base import Device
+from tapewire_service.devices.cuda.products import Products
+from tapewire_service.devices.cuda.staging import Staging
+from tapewire_service.kernels.table import KERNELS
 
 
 class CudaDevice(Device):
@@ -35,6 +38,9 @@ class CudaDevice(Device):
             self._stream = cupy.cuda.Stream(non_blocking=True)
             self._pool = cupy.cuda.MemoryPool()
             self._pool.set_limit(size=self.memory_bytes)
+        self.library = {**KERNELS, "matmul": Products()}
+        with self.active():
+            self._staging = Staging(cupy, cupyx, self._stream)
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -63,6 +69,10 @@ class CudaDevice(Device):
         blocks, lanes = cuda_source.geometry(launch)
         parameters = self.xp.asarray(np.array([*launch.parameters, lanes], INT64))
         return lambda *arrays: kernel((blocks,), (cuda_source.THREADS,), (parameters, *arrays))
+
+    def from_host(self, array: HostArray) -> Any:
+        with self.active():
+            return self._staging.upload(array)
 
     def to_host(self, array: Any) -> HostArray:
         with self.active():

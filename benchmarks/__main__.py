@@ -1,0 +1,117 @@
+"""Measure Tapewire and its peers in turn. A full run rewrites the tables and the chart in docs/."""
+
+import argparse
+import json
+import os
+import platform
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections import defaultdict
+from importlib import metadata
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks import goals, processes, report
+
+ROOT = Path(__file__).parents[1]
+_LIBRARIES = ("numpy", "jax", "torch", "tensorflow-cpu")
+_QUIET = {"NO_GCE_CHECK": "true", "GLOO_SOCKET_IFNAME": "lo", "TP_SOCKET_IFNAME": "lo"}
+
+
+def _environment(suite, caches):
+    """Without settings that would tune one contender, or send it to another server."""
+    tuning = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE", "TAPEWIRE_")
+    kept = {name: x for name, x in os.environ.items() if not name.startswith(tuning)}
+    shared = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    kept.setdefault("HF_HOME", str(shared / "huggingface"))
+    kept.update(_QUIET, HF_HUB_OFFLINE="1", PYTHONPATH=str(ROOT / "examples"))
+    kept.update(XDG_CACHE_HOME=caches, CUPY_CACHE_DIR=caches, XLA_PYTHON_CLIENT_PREALLOCATE="false")
+    return kept | ({"CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu"} if suite == "wire" else {})
+
+
+def _run(suite, contender, workload, caches):
+    if workload == "gpt2-warm" and contender != "tapewire":
+        return {}
+    if contender == "tensorflow" and not processes.isolating():
+        print("TensorFlow is left out: it needs a network namespace, and unshare was refused")
+        return {}
+    command = [sys.executable, "-m", "benchmarks.one", suite, contender, workload]
+    done = subprocess.run(
+        [*processes.isolating(), *command],
+        capture_output=True,
+        text=True,
+        cwd=ROOT,
+        env=_environment(suite, caches),
+        timeout=900,
+    )
+    if done.returncode:
+        sys.exit(f"{contender} failed at {workload}:\n{done.stderr[-4000:]}")
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def _measure(suite, workloads, rounds):
+    """The median of each figure, by contender. They take turns, to share the machine's moods."""
+    samples, losses = {name: defaultdict(list) for name in goals.CONTENDERS[suite]}, []
+    for _ in range(rounds):
+        with tempfile.TemporaryDirectory() as caches:
+            for workload, name in [(x, y) for x in workloads for y in samples]:
+                own = str(Path(caches, workload.partition("-")[0]))  # so `gpt2-cold` finds it empty
+                found = _run(suite, name, workload, own)
+                if "losses" in found:
+                    losses.append(mine := found.pop("losses"))
+                    np.testing.assert_allclose(mine, losses[0][: len(mine)], rtol=1e-4)
+                for figure, value in found.items():
+                    samples[name][figure].append(value)
+                    print(f"{suite} {figure}: {name} {value:.4g}", flush=True)
+    return {x: {k: statistics.median(v) for k, v in y.items()} for x, y in samples.items()}
+
+
+def _machine(rounds):
+    import tapewire as tw
+
+    processor = Path("/proc/cpuinfo").read_text()
+    model = re.search(r"model name\s*: (.*)", processor)
+    vectors = " (AVX-512)" if "avx512f" in processor else " (AVX2)" if "avx2" in processor else ""
+    versions = ", ".join(f"{x} {metadata.version(x).partition('+')[0]}" for x in _LIBRARIES)
+    os.environ.pop("TAPEWIRE_URL", None)
+    with tw.connect() as session:
+        device = session.devices()[0]
+    return (
+        f"{len(os.sched_getaffinity(0))} cores of {model[1] if model else platform.machine()}"
+        f"{vectors}; the device is `{device}`; {rounds} round(s).\n"
+        f"Python {platform.python_version()}, {versions}."
+    )
+
+
+def main():
+    known = {suite: goals.workloads(suite) for suite in goals.GOALS}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("only", nargs="*", help="such as wire, wire:call or device:softmax")
+    parser.add_argument("--rounds", type=int, default=3)
+    given = parser.parse_args()
+    names = [*known, *(f"{suite}:{x}" for suite in known for x in known[suite])]
+    if given.rounds < 1 or not set(given.only) <= set(names):
+        parser.error(f"give at least one round, and names from: {' '.join(names)}")
+    only, results = set(given.only or known), {}
+    for suite, workloads in known.items():
+        chosen = [x for x in workloads if only & {suite, f"{suite}:{x}"}]
+        if any(x.startswith("gpt2") for x in chosen):  # the runs themselves have no network
+            from examples import gpt2
+
+            gpt2.load()
+        if chosen:
+            results[suite] = _measure(suite, chosen, given.rounds)
+    tables = {suite: report.table(suite, figures) for suite, figures in results.items()}
+    print("", *tables.values(), sep="\n\n")
+    if not given.only:
+        for section, text in {"machine": _machine(given.rounds), **tables}.items():
+            report.fill(ROOT / "docs/benchmarks.md", section, text)
+        report.chart(results, ROOT / "docs/benchmarks.svg")
+
+
+if __name__ == "__main__":
+    main()

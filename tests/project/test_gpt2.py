@@ -1,0 +1,111 @@
+"""The GPT-2 example: a tiny one against plain NumPy, and distilgpt2 against transformers."""
+
+import json
+import subprocess
+import sys
+
+import finetune_gpt2 as example
+import gpt2
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+import tapewire as tw
+
+WORDS, WIDTH, HEADS = ["?", "one", "two", "three", "four", "fünf"], 16, 2
+
+
+@pytest.fixture
+def weights():
+    shapes = {"wte.weight": (len(WORDS), WIDTH), "wpe.weight": (48, WIDTH)}
+    layers = {
+        "attn.c_attn": (1, 3),
+        "attn.c_proj": (1, 1),
+        "mlp.c_fc": (1, 4),
+        "mlp.c_proj": (4, 1),
+    }
+    parts = {f"h.{i}.{x}": sizes for i in range(2) for x, sizes in layers.items()}
+    parts |= dict.fromkeys(["ln_f", *(f"h.{i}.ln_{j}" for i in range(2) for j in (1, 2))], (1,))
+    for name, sizes in parts.items():
+        shapes[f"{name}.weight"] = [WIDTH * x for x in sizes]
+        shapes[f"{name}.bias"] = WIDTH * sizes[-1]
+    rng = np.random.default_rng(0)
+    return {name: rng.standard_normal(x, np.float32) * 0.3 for name, x in shapes.items()}
+
+
+def test_generating_with_a_cache_gives_what_reading_everything_again_does(device, weights):
+    tokens = [1, 2, 3]
+    for _ in range(40):
+        x = gpt2.features(weights, HEADS, np.array([tokens]), np.arange(len(tokens)))
+        tokens.append(np.argmax(np.sin(9 * (weights["wte.weight"] @ x[0, -1]))))
+    p = tw.tree.map(tw.asarray, weights)
+    found = example.generate(p, HEADS, np.array(tokens[:3]), 40, lambda z: np.sin(9 * z).argmax())
+    assert len(set(tokens[3:])) > 2
+    assert found.tolist() == tokens[3:]
+
+
+@pytest.fixture
+def run(tmp_path, weights):
+    save_file(weights, tmp_path / "model.safetensors")
+    (tmp_path / "config.json").write_text(json.dumps({"n_head": HEADS}))
+    tokenizer = Tokenizer(models.WordLevel({x: i for i, x in enumerate(WORDS)}, "?"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+
+    def run(data, *flags):
+        (tmp_path / "text").write_bytes(data)
+        command = [
+            sys.executable,
+            "-X",
+            "utf8",
+            example.__file__,
+            tmp_path / "text",
+            "--model",
+            tmp_path,
+        ]
+        return subprocess.run([*command, *flags], capture_output=True, encoding="utf-8")
+
+    return run
+
+
+def test_the_command_learns_a_text_and_goes_on_with_it(run):
+    flags = "--steps 300 --rate 0.01 --length 12 --prompt two --tokens 6 --temperature 0"
+    done = run(("one two three four fünf\r\n" * 9).encode("utf-16"), *flags.split())
+    assert (done.stdout.splitlines()[-1], done.stderr) == ("two three four fünf one two three", "")
+
+
+@pytest.mark.parametrize(
+    ("data", "fault"), [(b"", "has 0 token"), (b"caf\xe9", "as text"), (b"one " * 99, "at most 48")]
+)
+def test_a_text_that_cannot_be_used_is_refused_with_the_reason(run, data, fault):
+    done = run(data)
+    assert (done.returncode, fault in done.stderr) == (2, True)
+
+
+@pytest.mark.model
+@pytest.mark.timeout(900)
+def test_distilgpt2_has_the_loss_gradients_and_continuation_of_transformers(session):
+    import torch
+    from transformers import GPT2LMHeadModel
+
+    weights, heads = gpt2.load()
+    model = GPT2LMHeadModel.from_pretrained(gpt2.MODEL).eval()
+    tokenizer = Tokenizer.from_file(str(gpt2.find(gpt2.MODEL, "tokenizer.json")))
+    tokens = np.array(tokenizer.encode(__doc__ * 9).ids[:130]).reshape(2, 65)
+    expected = model(torch.tensor(tokens), labels=torch.tensor(tokens)).loss
+    expected.backward()
+
+    p = tw.tree.map(tw.asarray, weights)
+    loss, slopes = tw.numpy(
+        tw.function(tw.value_and_grad(lambda p: gpt2.loss(p, heads, tokens)))(p)
+    )
+    np.testing.assert_allclose(loss, expected.item(), rtol=1e-5)
+    theirs = {name: x.grad.numpy() for name, x in model.transformer.named_parameters()}
+    assert slopes.keys() == theirs.keys()
+    for name, slope in theirs.items():
+        assert np.linalg.norm(slopes[name] - slope) < 2e-4 * np.linalg.norm(slope), name
+
+    prompt = tokens[:1, :9]
+    greedy = model.generate(torch.tensor(prompt), max_new_tokens=20, min_new_tokens=20)
+    assert example.generate(p, heads, prompt[0], 20, np.argmax).tolist() == greedy[0, 9:].tolist()
