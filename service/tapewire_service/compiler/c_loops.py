@@ -211,7 +211,7 @@ class _Writer:
                 for result, value in zip(results, self.graph(attrs[key], operands), strict=True):
                     self.copy(result, value)
                 self.lines.append("}")
-        else:
+        elif op != "empty":
             raise _Unfit
         return results
 
@@ -304,9 +304,7 @@ def _write(loop: Loop) -> NativeLoop:
 
 
 def _is_plain(graph: Graph) -> bool:
-    return all(
-        not is_stack(x) and x.dtype.kind != "c" and all(x.shape) for x in graph.types.values()
-    )
+    return not any(is_stack(x) or x.dtype.kind == "c" for x in graph.types.values())
 
 
 def native_loop(loop: Loop) -> NativeLoop | None:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from tapewire.ir.graph import Graph, Node
@@ -138,6 +138,27 @@ class _Fuser:
             for operand in node.inputs:
                 self._readers.setdefault(self._layouts[operand].base, set()).add(place)
 
+    def merge_forward(self, region: Region) -> None:
+        """Move a whole region into the one that first needs any of its values, if all of it fits."""
+        places = {x for name in region.stores for x in self._readers[name]} - {region.place}
+        later = self.steps.get(min(places))
+        if not isinstance(later, Region) or later.size != region.size:
+            return
+        reads = {base: set(ways) for base, ways in later.reads.items()}
+        both = replace(later, nodes=[*later.nodes], reads=reads)
+        if len(region.nodes) + len(later.nodes) > MAX_NODES:
+            return
+        if not all(self._join(node, both) for node in region.nodes):
+            return
+        inside = {region.place, later.place}
+        both.stores = later.stores + [x for x in region.stores if self._readers[x] - inside]
+        if self._has_room(both):
+            self.steps[later.place] = both
+            del self.steps[region.place]
+            for base in (*region.reads, *region.stores):
+                if region.place in self._readers[base]:
+                    self._readers[base] = self._readers[base] - inside | {later.place}
+
 
 def fuse(
     graph: Graph, layouts: Mapping[str, Layout], fusable: Callable[[Node], bool]
@@ -145,12 +166,15 @@ def fuse(
     """The graph's steps in order.
 
     Going backwards, a node joins the region that first needs its value, if that reads it in order,
-    or else an earlier one that shares an operand. Its readers never run before it, so regions
-    cannot form a cycle.
+    or else an earlier one that shares an operand. Whole regions then move in the same way.
+    Nothing moves past a reader of its value, so regions cannot form a cycle.
     """
     fuser = _Fuser(graph, layouts, fusable)
     for place in reversed(range(len(graph.nodes))):
         fuser.add(graph.nodes[place], place)
+    for place in sorted(fuser.steps):
+        if isinstance(region := fuser.steps[place], Region):
+            fuser.merge_forward(region)
     for step in fuser.steps.values():
         if isinstance(step, Region):
             step.nodes.reverse()

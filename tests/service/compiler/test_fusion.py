@@ -53,7 +53,7 @@ def test_a_common_function_is_one_kernel_that_touches_each_array_once(backend, n
         ("chain", 2, 1, set()),
         ("softmax", 2, 1, set()),
         ("layer_norm", 2, 1, {"sum"}),  # of what each block of rows leaves for the gain and bias
-        ("adam", 6, 4, set()),
+        ("adam", 6, 3, set()),
         ("stencil", 1, 1, set()),
     ],
 )
@@ -71,9 +71,8 @@ def test_so_is_its_gradient(backend, name, reads, writes, others):
 
 
 def test_a_backward_pass_computes_an_activation_again_rather_than_keep_its_steps(backend):
-    w = X[:130]
-    graph = graph_of(tw.grad(lambda x, w: (workloads.chain(np, x @ w) @ w).sum(), (0, 1)), X, w)
-    assert traffic(graph, backend.policy)[:2] == (3, 2)
+    slopes = tw.grad(lambda x, w: (workloads.chain(np, x @ X[:130]) @ w).sum(), (0, 1))
+    assert traffic(graph_of(slopes, X, X[:130]), backend.policy)[:2] == (4, 2)
 
 
 def test_a_product_that_is_wanted_transposed_is_not_copied(backend):
