@@ -93,19 +93,29 @@ def test_distilgpt2_has_the_loss_gradients_and_continuation_of_transformers(sess
     model = GPT2LMHeadModel.from_pretrained(gpt2.MODEL).eval()
     tokenizer = Tokenizer.from_file(str(gpt2.find(gpt2.MODEL, "tokenizer.json")))
     tokens = np.array(tokenizer.encode(__doc__ * 9).ids[:130]).reshape(2, 65)
-    expected = model(torch.tensor(tokens), labels=torch.tensor(tokens)).loss
-    expected.backward()
+
+    def theirs(model):
+        model.zero_grad()
+        logits = model(torch.tensor(tokens[:, :-1])).logits.flatten(0, 1)
+        loss = torch.nn.functional.cross_entropy(logits, torch.tensor(tokens[:, 1:]).flatten())
+        loss.backward()
+        slopes = {name: x.grad.numpy().copy() for name, x in model.transformer.named_parameters()}
+        return {"loss": loss.item(), **slopes}
+
+    def ours(dtype):
+        p = {name: tw.asarray(x, dtype) for name, x in weights.items()}
+        loss, slopes = tw.function(tw.value_and_grad(lambda p: gpt2.loss(p, heads, tokens)))(p)
+        return tw.numpy({"loss": loss, **slopes})
+
+    def worst_error(found):
+        assert found.keys() == exact.keys()
+        return max(np.linalg.norm(found[k] - x) / np.linalg.norm(x) for k, x in exact.items())
+
+    exact = theirs(model.double())
+    assert worst_error(ours(np.float64)) < 1e-10
+    assert worst_error(ours(np.float32)) < 2 * worst_error(theirs(model.float()))
 
     p = tw.tree.map(tw.asarray, weights)
-    loss, slopes = tw.numpy(
-        tw.function(tw.value_and_grad(lambda p: gpt2.loss(p, heads, tokens)))(p)
-    )
-    np.testing.assert_allclose(loss, expected.item(), rtol=1e-5)
-    theirs = {name: x.grad.numpy() for name, x in model.transformer.named_parameters()}
-    assert slopes.keys() == theirs.keys()
-    for name, slope in theirs.items():
-        assert np.linalg.norm(slopes[name] - slope) < 2e-4 * np.linalg.norm(slope), name
-
     prompt = tokens[:1, :9]
     greedy = model.generate(torch.tensor(prompt), max_new_tokens=20, min_new_tokens=20)
     assert example.generate(p, heads, prompt[0], 20, np.argmax).tolist() == greedy[0, 9:].tolist()

@@ -78,8 +78,8 @@ class Channel:
         """By id, the lines of defs that tapes have recorded, for a failure in a backward pass."""
         self._socket = link
         self._lock = threading.RLock()
-        self._progress = threading.Condition(self._lock)
-        self._sender = Sender(link, self._progress)
+        self._held: list[Pending] = []
+        self._sender = Sender(link, self._lock, self._progress)
         self._stamps = itertools.count(1)
         self._spent = self._credited = self._cancelled_at = 0
         self._awaited: dict[int, _Note] = {}
@@ -104,29 +104,36 @@ class Channel:
         size, is_chunk = len(data), type(command) is c.Chunk
         note = None if is_chunk else (next(self._stamps), sites.here(), nodes, pending)
         is_bulk = cost or is_chunk or type(command) is c.Enqueue
-        with self._lock:
-            while self.lost is None and (
-                (is_bulk and sender.queued_bytes > _MAX_UNSENT)
-                or (cost and not is_chunk and self._spent - self._credited >= thread.window)
-            ):
-                try:
-                    self._progress.wait(IDLE)
-                except KeyboardInterrupt:
-                    self.cancel()
-                    raise
-            if self.lost is not None:
-                raise SessionLost(self.lost)
-            if self.released:
-                self._release()
-            number = sender.first + len(sender.queue)
-            if note and pending is not None:  # from here to the append there must be no call
-                pending.number, self._awaited[number] = number, note
-            elif note:
-                self._unacknowledged[number] = note
-            self._spent += cost
-            sender.queued_bytes += size
-            sender.queue.append(data)
-            sender.push(pending is not None)
+        while True:
+            with self._lock:
+                if self.lost is not None:
+                    raise SessionLost(self.lost)
+                if not (is_bulk and sender.queued_bytes > _MAX_UNSENT) and not (
+                    cost and not is_chunk and self._spent - self._credited >= thread.window
+                ):
+                    if self.released:
+                        self._release()
+                    number = sender.first + len(sender.queue)
+                    if note and pending is not None:  # no call may come from here to the append
+                        pending.number, self._awaited[number] = number, note
+                    elif note:
+                        self._unacknowledged[number] = note
+                    self._spent += cost
+                    sender.queued_bytes += size
+                    sender.queue.append(data)
+                    sender.push(pending is not None)
+                    return
+                self._held.append(turn := Pending())  # Ctrl-C can break a Condition's lock
+            try:
+                turn.wait()
+            except KeyboardInterrupt:
+                self.cancel()
+                raise
+
+    def _progress(self) -> None:
+        """With the lock: senders that were held back try again."""
+        while self._held:
+            self._held.pop().settle(None, None)
 
     def _queue(self, command: c.Release | c.Cancel) -> None:
         data = frames.encode(command)
@@ -192,7 +199,7 @@ class Channel:
             if self.lost is None:
                 self.lost = reason
                 self._sender.control(websocket.closing(websocket.NORMAL, "", True), is_last=True)
-                self._progress.notify_all()
+                self._progress()
 
     def _hang_up(self) -> None:
         """Wakes both threads."""
@@ -268,7 +275,7 @@ class Channel:
                 self._unacknowledged.pop(number, None)
             with self._lock:
                 self._acknowledged, self._credited = reply.command, reply.credit
-                self._progress.notify_all()
+                self._progress()
 
     def _fail(self, reply: Failed) -> None:
         note = self._awaited.pop(reply.command, None) or self._unacknowledged.get(reply.command)

@@ -23,14 +23,16 @@ _FULL_COUNT, _FULL_BYTES = 128, 32 * 1024
 
 
 class Sender:
-    """Its caller holds `progress`, which is notified when bytes have left."""
+    """Its caller holds `lock`. So does its thread, when it reports `progress`."""
 
-    def __init__(self, link: socket.socket, progress: threading.Condition) -> None:
+    def __init__(
+        self, link: socket.socket, lock: threading.RLock, progress: Callable[[], None]
+    ) -> None:
         self.queue: list[bytes] = []
         self.first = 0
         """The number of the first command in the queue."""
         self.queued_bytes = self.bytes_sent = 0
-        self._socket, self._progress = link, progress
+        self._socket, self._lock, self._progress = link, lock, progress
         self._frame, self._sent = b"", list[int]()
         self._controls = b""
         self._without_waiting = getattr(socket, "MSG_DONTWAIT", 0) * (type(link) is socket.socket)
@@ -91,13 +93,13 @@ class Sender:
             try:
                 self._alarm.get(timeout=IDLE)
             except queue.Empty:
-                with self._progress:
+                with self._lock:
                     when_idle()
             while True:
-                with self._progress:
+                with self._lock:
                     rest = self._rest()
                     self._is_awake = self._is_writing = rest is not None
-                    self._progress.notify_all()
+                    self._progress()
                     if rest is None and self._is_ending:
                         return
                 if rest is None:

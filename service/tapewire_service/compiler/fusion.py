@@ -139,7 +139,7 @@ class _Fuser:
                 self._readers.setdefault(self._layouts[operand].base, set()).add(place)
 
     def merge_forward(self, region: Region) -> None:
-        """Move a whole region into the one that first needs any of its values, if all of it fits."""
+        """Move a whole region into the one that first needs any of its values, if it fits."""
         places = {x for name in region.stores for x in self._readers[name]} - {region.place}
         later = self.steps.get(min(places))
         if not isinstance(later, Region) or later.size != region.size:

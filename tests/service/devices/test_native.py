@@ -60,3 +60,12 @@ def test_a_kernel_gives_the_same_bits_however_its_tasks_are_shared(devices):
     with ThreadPoolExecutor(3) as sessions:
         for shared, _ in sessions.map(lambda _: run_on(devices[5], graph, [x]), range(30)):
             assert [y.tobytes() for y in shared] == [y.tobytes() for y in alone]
+
+
+@pytest.mark.parametrize("shape", [(301, 211), (3, 157, 90)])
+def test_a_matrix_times_its_transpose_is_exactly_symmetric(devices, shape):
+    a, multiply = np.random.default_rng(0).normal(size=shape), devices[5].library["matmul"]
+    for x, y in (a, a.mT), (a.mT, a), (a, a[::-1].mT if a.ndim > 2 else a.mT):
+        found = multiply(np, x, y, chain=0)
+        np.testing.assert_allclose(found, x @ y, atol=1e-11)
+        assert (found == found.mT).all() == (x @ y == (x @ y).mT).all()

@@ -3,7 +3,13 @@
 
 enum { ROW_MAJOR = 101, PLAIN = 111, TRANSPOSED = 112 };
 typedef struct { char *data; i64 down, across, order, leading; } Matrix; /* strides are in bytes */
-typedef struct { Array *a, *b; Matrix x, y; char *z; i64 size, m, n, k, height, width, down, across; } Product;
+typedef struct {
+    Array *a, *b;
+    Matrix x, y;
+    char *z;
+    i64 size, m, n, k;
+    i64 height, width, down, across; /* of a tile, and how many there are each way */
+} Product;
 
 static void *gemm[2], *gemv[2]; /* for floats and doubles, with 64-bit integers */
 
@@ -53,10 +59,19 @@ static void tiles(const i64 *p, void *const *unused, i64 task, i64 end, char *sc
     }
 }
 
+/* NumPy's a @ a.T is exactly symmetric, and tiles need not round alike. */
+static void mirror(char *z, i64 n, i64 size) {
+    for (i64 start = 0; start < n; start += 32)
+        for (i64 i = start + 1; i < n; i++)
+            for (i64 j = start; j < MIN(start + 32, i); j++)
+                if (size == 4) ((float *)z)[i * n + j] = ((float *)z)[j * n + i];
+                else ((double *)z)[i * n + j] = ((double *)z)[j * n + i];
+}
+
 static i64 part(i64 size, i64 parts) { return ((size + parts - 1) / parts + 15) / 16 * 16; }
 
 /* The arrays are a, b and their dense result, none empty, with k > 1. Returns 1, having done
-   nothing, if BLAS cannot read them, or if NumPy would make a @ a.T exactly symmetric. */
+   nothing, if BLAS cannot read them. */
 i64 multiply(Tuple *arrays, i64 size) {
     enum { WORTH_A_THREAD = 1 << 20, LARGE_TILE = 1024 }; /* multiplications; rows or columns */
     Product q = {arrays->items[0], arrays->items[1], .z = arrays->items[2]->data, .size = size};
@@ -64,9 +79,13 @@ i64 multiply(Tuple *arrays, i64 size) {
     const int rank = q.a->rank;
     q.m = q.height = q.a->shape[rank - 2], q.k = q.a->shape[rank - 1];
     q.n = q.width = q.b->shape[rank - 1];
-    if (q.x.data == q.y.data && q.m == q.n && q.x.order != q.y.order) return 1;
+    int is_symmetric = q.x.data == q.y.data && q.m == q.n;
+    is_symmetric &= q.x.down == q.y.across && q.x.across == q.y.down;
     i64 batches = 1;
-    for (int axis = 0; axis < rank - 2; axis++) batches *= q.a->shape[axis];
+    for (int axis = 0; axis < rank - 2; axis++) {
+        batches *= q.a->shape[axis];
+        is_symmetric &= q.a->strides[axis] == q.b->strides[axis];
+    }
 
     /* Each tile packs its operands again, so the longer side is cut, and no more than it takes to
        occupy the threads, unless tiles stay large. A matrix that is read once is bound by memory. */
@@ -82,5 +101,7 @@ i64 multiply(Tuple *arrays, i64 size) {
     }
     const i64 grain = 1 + WORTH_A_THREAD / (weight * q.height * q.width);
     run((Job){tiles, (i64 *)&q, 0, batches * q.down * q.across, grain});
+    for (i64 batch = 0; is_symmetric && batch < batches; batch++)
+        mirror(q.z + batch * q.m * q.m * size, q.m, size);
     return 0;
 }

@@ -13,13 +13,24 @@ typedef long long i64;
 typedef unsigned long long u64;
 typedef void Work(const i64 *p, void *const *arrays, i64 task, i64 end, char *scratch);
 typedef struct { char head[OBJECT_HEAD]; char *data; int rank; ssize_t *shape, *strides; } Array;
-typedef struct { char head[OBJECT_HEAD]; ssize_t size; char rest[TUPLE_HEAD - OBJECT_HEAD - sizeof(ssize_t)]; Array *items[]; } Tuple;
+typedef struct {
+    char head[OBJECT_HEAD];
+    ssize_t size;
+    char rest[TUPLE_HEAD - OBJECT_HEAD - sizeof(ssize_t)];
+    Array *items[];
+} Tuple;
 
 #define LOAD(x) __atomic_load_n(&(x), __ATOMIC_SEQ_CST)
 #define ADD(x, n) __atomic_add_fetch(&(x), n, __ATOMIC_SEQ_CST)
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 
-typedef struct { Work *work; const i64 *p; void *const *arrays; i64 tasks, grain, scratch_bytes; char *scratch; } Job;
+typedef struct {
+    Work *work;
+    const i64 *p;
+    void *const *arrays;
+    i64 tasks, grain, scratch_bytes; /* `grain` tasks make a share */
+    char *scratch;
+} Job;
 
 /* A job is cut into shares, which threads claim one at a time: its owner from the front, and the
    others from the back. Nobody waits for a thread that has claimed nothing, so a thread that the

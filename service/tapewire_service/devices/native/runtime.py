@@ -110,13 +110,11 @@ class Native:
 
     def product(self, a: Any, b: Any) -> Any:
         """As `np.matmul`, for equal batch dims."""
-        if a.size + b.size > _SMALL_PRODUCT or a.shape[-2] * b.shape[-1] > _SMALL_PRODUCT:
-            is_fit = a.dtype in (FLOAT32, FLOAT64) and a.shape[-1] > 1 and a.size and b.size
-            if is_fit and a.flags.aligned and b.flags.aligned:
-                result = np.empty((*a.shape[:-1], b.shape[-1]), a.dtype)
-                return (
-                    np.matmul(a, b, out=result)
-                    if self._multiply((a, b, result), a.itemsize)
-                    else result
-                )
-        return np.matmul(a, b)
+        is_small = max(a.size + b.size, a.shape[-2] * b.shape[-1]) <= _SMALL_PRODUCT
+        is_fit = a.dtype in (FLOAT32, FLOAT64) and a.shape[-1] > 1 and a.size and b.size
+        if is_small or not is_fit:
+            return np.matmul(a, b)
+        result = np.empty((*a.shape[:-1], b.shape[-1]), a.dtype)
+        if self._multiply((a, b, result), a.itemsize):
+            np.matmul(a, b, out=result)
+        return result
