@@ -82,7 +82,7 @@ _STEPS = [
     lambda a, b: a / np.sqrt(1 + (a * a).mean(axis=1))[:, None] + np.tanh(b.sum(axis=1)),
     lambda a, b: (a * b).mean(axis=0) + (a - b).min(axis=1)[:, None],
     lambda a, b: _replaced(a, np.s_[1:-1, 2:], np.tanh(b[2:, :-2]) * a[:-2, 1:-1]),
-    lambda a, b: _replaced(a * 2, np.s_[:, 5:], b[3, 5:]) + _replaced(b, np.s_[4:], 0.5),
+    lambda a, b: _replaced(a * 2, np.s_[:, 2:], b[1, 2:]) + _replaced(b, np.s_[1:], 0.5),
     lambda a, b: _replaced(a, np.s_[::2], b[::-2]),
     lambda a, b: np.roll(a, 2, axis=1) - np.roll(np.exp(-abs(b)), -1, axis=0),
     lambda a, b: np.pad(a[1:, :-2] * b[:-1, 2:], ((0, 1), (1, 1))).mean(axis=1, keepdims=True) + a,

@@ -30,12 +30,12 @@ def test_a_mistake_raises_at_its_line_before_anything_is_sent(session, f, kind, 
     with pytest.raises(kind):
         f(np.ones((2, 3)))
     x = tw.asarray(np.ones((2, 3)))
-    before = session.stats()["bytes_sent"]
+    earlier, before = (session.stats()["bytes_sent"] for _ in range(2))
     with pytest.raises(tw.InvalidArgument, match=words) as caught:
         tw.function(f)(x)
     assert isinstance(caught.value, kind)
     assert line_of(f, "lambda") in str(caught.value)
-    assert session.stats()["bytes_sent"] - before < 20  # the request for these figures
+    assert session.stats()["bytes_sent"] - before == before - earlier  # only the request for it
     with pytest.raises(kind, match=words):
         f(x)
 
