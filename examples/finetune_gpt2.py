@@ -59,9 +59,8 @@ def generate(p, heads, prompt, count, choose):
 
 
 def read_text(path):
-    data = Path(path).read_bytes()
-    is_wide = data.startswith((b"\xff\xfe", b"\xfe\xff"))
-    return data.decode("utf-16" if is_wide else "utf-8-sig").replace("\r\n", "\n")
+    is_wide = Path(path).read_bytes().startswith((b"\xff\xfe", b"\xfe\xff"))
+    return Path(path).read_text("utf-16" if is_wide else "utf-8-sig")
 
 
 def options():

@@ -18,7 +18,7 @@ from tapewire_service.devices.discovery import open_devices
 from tapewire_service.runtime.state import Runtime
 from tapewire_service.settings import Settings
 
-_IDLE_TICKS = 30
+_IDLE_TICKS = 100
 
 
 def _listen(settings: Settings) -> socket.socket:

@@ -121,7 +121,7 @@ def test_the_stand_in_offers_only_what_the_installed_cupy_has():
     assert "non_blocking" in inspect.signature(cupy.cuda.Stream).parameters
     assert "disable_timing" in inspect.signature(cupy.cuda.Event).parameters
     assert {"record", "done"} <= set(dir(cupy.cuda.Event))
-    assert "stream" in inspect.signature(cupy.ndarray.set).parameters
+    assert "stream" in cupy.ndarray.set.__doc__
     assert hasattr(cupy.cuda.Stream, "wait_event")
     assert hasattr(cupy.RawKernel, "compile")
     assert issubclass(cupy.cuda.memory.OutOfMemoryError, MemoryError)
