@@ -68,10 +68,22 @@ static void take_shares(i64 thread) {
     }
 }
 
+/* Between jobs a helper yields, so that the event loop or a client can have its core. If it then
+   stays out for long, another process wants the core for good, and yielding would give up this
+   one's fair share. So for a while it polls only briefly, and sleeps. */
+static void await_shares(i64 *crowded_until) {
+    const i64 since = now();
+    const int is_crowded = since < *crowded_until;
+    i64 time = since;
+    for (; !has_shares() && time - since < (is_crowded ? PATIENCE / 5 : PATIENCE); time = now())
+        if (!is_crowded) sched_yield();
+    if (!is_crowded && time - since > 5 * PATIENCE) *crowded_until = time + 300 * PATIENCE;
+}
+
 static void *help(void *thread) {
-    for (;;) {
+    for (i64 crowded_until = 0;;) {
         take_shares((i64)(size_t)thread);
-        for (const i64 since = now(); !has_shares() && now() - since < PATIENCE;) sched_yield();
+        await_shares(&crowded_until);
         if (has_shares()) continue;
         pthread_mutex_lock(&lock);
         ADD(sleepers, 1);
