@@ -68,22 +68,23 @@ static void take_shares(i64 thread) {
     }
 }
 
-/* Between jobs a helper yields, so that the event loop or a client can have its core. If it then
-   stays out for long, another process wants the core for good, and yielding would give up this
-   one's fair share. So for a while it polls only briefly, and sleeps. */
-static void await_shares(i64 *crowded_until) {
+/* Between jobs a helper polls and yields, so that the event loop or a client can have its core. If
+   it then stays out for long, another process wants the core, and the system treats a thread that
+   sleeps better than one that yields. So for a spell, longer each time, it does not poll. */
+static void await_shares(i64 *until, i64 *spell) {
     const i64 since = now();
-    const int is_crowded = since < *crowded_until;
+    if (since < *until) return;
     i64 time = since;
-    for (; !has_shares() && time - since < (is_crowded ? PATIENCE / 5 : PATIENCE); time = now())
-        if (!is_crowded) sched_yield();
-    if (!is_crowded && time - since > 5 * PATIENCE) *crowded_until = time + 300 * PATIENCE;
+    for (; !has_shares() && time - since < PATIENCE; time = now()) sched_yield();
+    if (time - since < 5 * PATIENCE) return;
+    *spell = since - *until < 100 * PATIENCE ? MIN(2 * *spell, 4000ll * PATIENCE) : 20 * PATIENCE;
+    *until = time + *spell;
 }
 
 static void *help(void *thread) {
-    for (i64 crowded_until = 0;;) {
+    for (i64 until = 0, spell = 0;;) {
         take_shares((i64)(size_t)thread);
-        await_shares(&crowded_until);
+        await_shares(&until, &spell);
         if (has_shares()) continue;
         pthread_mutex_lock(&lock);
         ADD(sleepers, 1);
