@@ -50,9 +50,9 @@ def _function(contender, name, is_gradient):
         contender.wait(run())
         return (time.perf_counter() - began) / n
 
-    timed(2)
-    n = max(int(_SECONDS / timed(3)), 1)
-    seconds = statistics.median(timed(n) for _ in range(_REPEATS))
+    timed(1)
+    n = int(_SECONDS / min(timed(1), timed(1)))
+    seconds = statistics.median(timed(n or 1) for _ in range(_REPEATS if n else 3))
     found = [*map(contender.get, run())]
     if is_gradient:
         _check_gradient(exact, wide, seeds, found)

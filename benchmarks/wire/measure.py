@@ -10,7 +10,7 @@ import numpy as np
 from benchmarks import processes
 from benchmarks.wire.workloads import LARGE, Expected
 
-_REPEATS, _SECONDS = 7, 0.5
+_REPEATS, _SECONDS = 7, 1
 
 
 def _transfer_rate(contender, upward):
@@ -22,6 +22,8 @@ def _transfer_rate(contender, upward):
         rates.append(4 * LARGE / 1e9 / (time.perf_counter() - began))
         assert found.size == (1 if upward else LARGE) and np.all(found == fill)
         del array, found
+        if len(rates) >= 3 and max(rates) < 0.25:  # each takes over a second
+            break
     return statistics.median(rates)
 
 

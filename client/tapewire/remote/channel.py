@@ -24,6 +24,7 @@ from tapewire.wire import frames, websocket
 from tapewire.wire.replies import Ack, Data, Done, Failed, Printed, Reply
 
 _MAX_UNSENT = 8 * 1024 * 1024
+_PEEK = 256  # bytes, which show whether another chunk follows
 _CLOSING = 1.0  # seconds that the server has to end the connection
 
 
@@ -33,16 +34,18 @@ class _Thread(threading.local):
 
 
 thread = _Thread()
+Sink = Callable[[int], memoryview]
+"""Says where so many more bytes go."""
 
 
 class Pending:
-    """A reply that has not come yet. `sink` takes a read's bytes; `then` runs on the reader."""
+    """A reply that has not come yet. `sink` has room for a read's bytes; `then` runs on the reader."""
 
     __slots__ = ("_gate", "done", "failure", "number", "sink", "then", "value")
 
     def __init__(
         self,
-        sink: Callable[[memoryview], None] | None = None,
+        sink: Sink | None = None,
         then: Callable[[Pending], None] | None = None,
     ) -> None:
         self.sink, self.then = sink, then
@@ -160,7 +163,7 @@ class Channel:
         self,
         command: c.Command,
         nodes: Sequence[Site | None] = (),
-        sink: Callable[[memoryview], None] | None = None,
+        sink: Sink | None = None,
     ) -> Any:
         """Send, and wait for the reply. Ctrl-C meanwhile cancels the session's pending work."""
         pending = Pending(sink)
@@ -229,7 +232,8 @@ class Channel:
     def _receive(self) -> str:
         """Returns why the stream ended."""
         parser = websocket.Parser(frames.MAX_FRAME_BYTES)
-        while count := self._socket.recv_into(parser.space()):
+        limit = None
+        while count := self._socket.recv_into(parser.space()[:limit]):
             self.bytes_received += count
             for opcode, payload in parser.messages(count):
                 if opcode == websocket.BINARY:
@@ -242,7 +246,25 @@ class Channel:
                         )
                 elif opcode == websocket.CLOSE:
                     return bytes(payload[2:]).decode(errors="replace") or "the server closed it"
+            limit = _PEEK if self._read_in_place(parser) else None
         return "the other end has gone"
+
+    def _sink(self, number: int) -> Sink | None:
+        note = self._awaited.get(number)
+        return note[3].sink if note and note[3] else None
+
+    def _read_in_place(self, parser: websocket.Parser) -> bool:
+        """If a chunk of a tensor has begun to arrive, read the rest straight into its array."""
+        start, missing = parser.arriving()
+        if not (found := frames.data_in(start, missing)) or not (sink := self._sink(found[0])):
+            return False
+        room = sink(len(found[1]) + missing)
+        room[: len(found[1])], room = found[1], room[len(found[1]) :]
+        while room and (count := self._socket.recv_into(room)):
+            room = room[count:]
+        self.bytes_received += missing - len(room)
+        parser.skip()
+        return True
 
     def _read(self) -> None:
         try:
@@ -259,9 +281,8 @@ class Channel:
 
     def _handle(self, reply: Reply) -> None:
         if type(reply) is Data:
-            note = self._awaited.get(reply.command)
-            if note and (pending := note[3]) and (sink := pending.sink):
-                sink(reply.data)
+            if sink := self._sink(reply.command):
+                sink(len(reply.data))[:] = reply.data
         elif type(reply) is Done:
             if (note := self._awaited.pop(reply.command, None)) and (pending := note[3]):
                 pending.settle(reply.value, None)

@@ -76,23 +76,23 @@ class Download:
         self.arrays = [np.empty(type_.sizes, type_.dtype) for type_ in types]
         self._unfilled = deque(dtypes.raw(x) for x in self.arrays if x.size)
 
-    def add(self, data: memoryview) -> None:
+    def room(self, size: int) -> memoryview:
         target = self._unfilled.popleft()
-        target[: len(data)] = data
-        if len(data) < len(target):
-            self._unfilled.appendleft(target[len(data) :])
+        if size < len(target):
+            self._unfilled.appendleft(target[size:])
+        return target[:size]
 
 
 def read(handles: Sequence[Handle], types: Sequence[TensorType]) -> list[HostArray]:
     channel, download = handles[0].channel, Download(types)
-    channel.ask(c.Read([handle.name for handle in handles]), sink=download.add)
+    channel.ask(c.Read([handle.name for handle in handles]), sink=download.room)
     return download.arrays
 
 
 def read_rows(handle: Handle, type_: TensorType, start: int, stop: int) -> HostArray:
     row = math.prod(type_.sizes[1:])
     download = Download([TensorType(type_.dtype, (stop - start, *type_.shape[1:]))])
-    handle.channel.ask(c.Read([handle.name], (start * row, stop * row)), sink=download.add)
+    handle.channel.ask(c.Read([handle.name], (start * row, stop * row)), sink=download.room)
     return download.arrays[0]
 
 
@@ -107,7 +107,7 @@ class ReadFuture(Future[HostArray]):
         super().__init__()
         self.set_running_or_notify_cancel()
         self._channel, self._download = handle.channel, Download([type_])
-        self._pending = Pending(self._download.add, self._hand_over)
+        self._pending = Pending(self._download.room, self._hand_over)
         self._channel.send(c.Read([handle.name]), self._pending)
 
     def _hand_over(self, pending: Pending) -> None:

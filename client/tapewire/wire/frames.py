@@ -19,7 +19,7 @@ from tapewire.wire.commands import (
     Register,
     Watch,
 )
-from tapewire.wire.replies import Data, Reply
+from tapewire.wire.replies import Reply
 
 PROTOCOL = "tapewire.v1"
 CHUNK_BYTES = 256 * 1024
@@ -31,7 +31,9 @@ An upload takes credit but never waits for it, since it may be what a waiting ca
 """
 
 _COMMAND_COST = 4096
+# MessagePack, with fields of a fixed width.
 _START = struct.Struct("!BBQBI")
+_DATA, _DATA_TAG = struct.Struct("!8sQBI"), b"\x91\x93\xa4Data\xcf"
 
 encode = msgspec.msgpack.Encoder().encode
 _commands = msgspec.msgpack.Decoder(tuple[int, list[Command]])
@@ -74,7 +76,16 @@ def start_of_commands(first: int, count: int) -> bytes:
 
 def start_of_data(command: int, size: int) -> bytes:
     """What makes a frame of one `Data` reply, when its bytes follow."""
-    return encode([Data(command, memoryview(b""))])[:-2] + struct.pack("!BI", 0xC6, size)
+    return _DATA.pack(_DATA_TAG, command, 0xC6, size)
+
+
+def data_in(start: memoryview, missing: int) -> tuple[int, memoryview] | None:
+    """If a frame that starts so is such a reply: its command, and its bytes so far."""
+    if len(start) >= _DATA.size:
+        command, data = _DATA.unpack_from(start)[1], start[_DATA.size :]
+        if start[: _DATA.size] == start_of_data(command, len(data) + missing):
+            return command, data
+    return None
 
 
 def decode_commands(frame: bytes | memoryview) -> tuple[int, list[Command]]:

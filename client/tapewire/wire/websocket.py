@@ -17,7 +17,8 @@ NORMAL, PROTOCOL_ERROR = 1000, 1002
 _FINAL = _MASKED = 0x80
 _LONGEST_HEADER, _LONGEST_CONTROL = 14, 125
 _SMALL_BUFFER, _LARGE_BUFFER = 64 * 1024, 4 * 1024 * 1024
-_NO_MASK = bytes(4)
+_NO_MASK, _NONE = bytes(4), memoryview(b"")
+_LARGE = bytes((_FINAL | BINARY, 127))  # how an unmasked message of 64 KiB or more starts
 
 
 def header(opcode: int, size: int, from_client: bool) -> bytes:
@@ -97,6 +98,20 @@ class Parser:
                 yield BINARY, payload
             elif (message := self._unusual(first, payload)) is not None:
                 yield message
+
+    def arriving(self) -> tuple[memoryview, int]:
+        """Of a large message that is plain: what has come, and how many bytes are to come."""
+        held, start = self._end - self._start, self._start
+        is_plain = (
+            held > 10 and self._buffer[start : start + 2] == _LARGE and self._fragments is None
+        )
+        return (
+            (self._buffer[start + 10 : self._end], self._needed - held) if is_plain else (_NONE, 0)
+        )
+
+    def skip(self) -> None:
+        """The caller has read the rest of the arriving message itself."""
+        self._start, self._needed = self._end, _LONGEST_HEADER
 
     def _unusual(self, first: int, payload: memoryview) -> tuple[int, memoryview] | None:
         """A control frame, or a fragment, such as a proxy may cut."""
