@@ -39,7 +39,7 @@ Sink = Callable[[int], memoryview]
 
 
 class Pending:
-    """A reply that has not come yet. `sink` has room for a read's bytes; `then` runs on the reader."""
+    """A reply that has not come yet. `sink` places a read's bytes; `then` runs on the reader."""
 
     __slots__ = ("_gate", "done", "failure", "number", "sink", "then", "value")
 
