@@ -40,7 +40,7 @@ def gradient_of_a_while_loop(steps):
 
     with tw.connect() as session:
         run = tw.function(tw.value_and_grad(total))
-        tw.wait(run(START, np.array(1)))
+        tw.wait(run(START, np.array(100)))  # enough for the loop to be compiled
         began = time.perf_counter()
         value, _ = tw.numpy(run(START, np.array(steps)))
         seconds = time.perf_counter() - began
