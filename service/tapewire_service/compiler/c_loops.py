@@ -12,7 +12,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from tapewire.ir.control import Loop, is_stack, walk
+from tapewire.ir.control import Loop, graphs_of, is_stack, walk
 from tapewire.ir.dtypes import DType, accumulator
 from tapewire.ir.elementwise import POINTWISE
 from tapewire.ir.graph import Graph, Node
@@ -310,7 +310,7 @@ def _is_plain(graph: Graph) -> bool:
 def native_loop(loop: Loop) -> NativeLoop | None:
     """None if it is not small, or has a step that C cannot do here."""
     graphs = [x for x in (loop.body, loop.test) if x is not None]
-    graphs += [x for g in graphs for n in walk(g) for x in n.attrs.values() if isinstance(x, Graph)]
+    graphs += [x for g in graphs for n in walk(g) for x in graphs_of(n).values()]
     try:
         return _write(loop) if all(map(_is_plain, graphs)) else None
     except _Unfit:

@@ -83,32 +83,28 @@ class _Writer(RowWriter):
         self._computed: set[int] = set()
 
     def _pass(self, roots: Sequence[int], ending: Sequence[str]) -> list[str]:
-        lines = []
+        lines, fresh = [], []
         for x in self.needed(roots, self._computed):
             if x in self._computed:
                 self.kept.add(x)
                 lines.append(define(x, self.dtypes[x], f"kept{x}[j]"))
-            else:
-                lines += [
-                    self.value(x),
-                    *[f"kept{x}[j] = v{x};"] * (x in self.kept - {*self._loads}),
-                ]
-        fresh = [x for x in self.needed(roots, self._computed) if x not in self._computed]
-        ops = [self.instructions[x].op for x in fresh if x in self.instructions]
-        self._computed.update(x for x in fresh if x in self.instructions)
+                continue
+            lines.append(self.value(x))
+            if x in self.instructions:
+                fresh.append(x)
+                if x in self.kept:
+                    lines.append(f"kept{x}[j] = v{x};")
+        ops = [self.instructions[x].op for x in fresh]
+        self._computed.update(fresh)
         lines += ending
         if not self._may_pair or _LONG_CHAINS.isdisjoint(ops) or len(ops) > _MAX_PAIRED:
             return _loop("0", "n", lines)
         paired = _loop("0", "half", ["const i64 k = j + half;", *_in_pairs(lines)])
         return ["{ const i64 half = n / 32 * 16;", *paired, *_loop("2 * half", "n", lines), "}"]
 
-    @property
-    def _loads(self) -> range:
-        return range(len(self.kernel.loads))
-
     def _is_in_memory(self, x: int) -> bool:
-        dtype = self.dtypes[x]
-        is_plain = x in self._loads and self.kernel.loads[x][1:] == ("array", "dense", ())
+        dtype, loads = self.dtypes[x], self.kernel.loads
+        is_plain = x < len(loads) and loads[x][1:] == ("array", "dense", ())
         return is_plain and stored_type(dtype) == working_type(dtype)
 
     def reducing(self, results: Sequence[int]) -> list[str]:

@@ -22,6 +22,8 @@ class Finale(NamedTuple):
 
 def with_finale(schedule: Schedule, updates: Mapping[str, int]) -> tuple[Schedule, Finale]:
     """`updates` has the input's position for each new value. The finale's launches go last."""
+    if not updates:
+        return schedule, Finale([], {})
     graph, layouts, steps = schedule
     needed = {layouts[x].base for step in acting(steps, layouts) for x in reads_of(step)}
     returned = {layouts[x].base for x in graph.outputs}

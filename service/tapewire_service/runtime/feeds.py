@@ -102,7 +102,7 @@ class Feed:
 
 
 class _Counts(dict[Feed, int]):
-    """As a `Counter`, which takes ten times as long to make."""
+    """As a `Counter`, which is slower to make."""
 
     def __init__(self, feeds: Iterable[Feed] | dict[Feed, int]) -> None:
         for feed in feeds:
