@@ -21,7 +21,7 @@ def test_an_update_takes_no_second_copy(device):
         a.assign_sub(b * 0.25)
 
     step(), step()
-    assert device.stats()["peak_bytes"] <= 4 * X.nbytes
+    assert device.stats()["peak_bytes"] == 2 * X.nbytes
     np.testing.assert_array_equal(tw.numpy([a, b]), [X * 0.5 - X * 1.5 * 0.25, X * 1.5])
 
 
