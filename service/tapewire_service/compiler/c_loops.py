@@ -21,7 +21,7 @@ from tapewire_service.compiler import c_source
 from tapewire_service.compiler.draft import Draft
 from tapewire_service.compiler.expressions import combined, stored_type
 from tapewire_service.compiler.kernel import Launch
-from tapewire_service.compiler.layout import dense_strides
+from tapewire_service.compiler.layout import dense_strides, is_view
 from tapewire_service.compiler.policy import Policy
 from tapewire_service.compiler.schedule import schedule
 
@@ -251,7 +251,7 @@ class _Writer:
                 self._launch(step, [bases[x] for x in (*step.reads, *step.stores)])
             elif not isinstance(step, Node):
                 raise _Unfit
-            elif layouts[step.outputs[0]].base in step.outputs:
+            elif not is_view(step.outputs[0], layouts):
                 bases.update(
                     zip(
                         step.outputs,

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from tapewire.ir.graph import Graph, Node
 from tapewire_service.compiler.draft import size_of
-from tapewire_service.compiler.layout import Access, Layout
+from tapewire_service.compiler.layout import Access, Layout, is_view
 from tapewire_service.compiler.reductions import reduction_of
 
 # These keep a kernel's compile time, argument list and use of registers small.
@@ -134,7 +134,7 @@ class _Fuser:
                 region.stores.append(name)
         else:
             self.steps[place] = node
-        if self._layouts[name].base == name:  # a view reads nothing itself
+        if not is_view(name, self._layouts):  # a view reads nothing itself
             for operand in node.inputs:
                 self._readers.setdefault(self._layouts[operand].base, set()).add(place)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -77,6 +77,10 @@ def lay_out(graph: Graph) -> dict[str, Layout]:
                 view = Layout(name, 0, type_.sizes, (0,) * len(type_.shape), node.attrs["box"])
             layouts[name] = view or stored(name, type_)
     return layouts
+
+
+def is_view(name: str, layouts: Mapping[str, Layout]) -> bool:
+    return layouts[name].base != name
 
 
 class Axis(NamedTuple):

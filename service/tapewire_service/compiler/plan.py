@@ -20,6 +20,7 @@ from tapewire_service.compiler import control
 from tapewire_service.compiler.backend import Backend
 from tapewire_service.compiler.finale import Finale, with_finale
 from tapewire_service.compiler.kernel import Launch
+from tapewire_service.compiler.layout import is_view
 from tapewire_service.compiler.ownership import Ownership
 from tapewire_service.compiler.schedule import (
     ExponentCheck,
@@ -131,12 +132,12 @@ class _Writer:
         name, backend = node.outputs[0], self._backend
         kernel = partial(backend.library[node.op], backend.xp, **node.attrs)
         operands = [self._read(operand) for operand in node.inputs]
-        is_view = self._layouts[name].base != name
-        if node.op == "constant" or (is_view and operands[0] in self._namespace):
+        shares = is_view(name, self._layouts)
+        if node.op == "constant" or (shares and operands[0] in self._namespace):
             self._symbols[name] = self._global(kernel(*map(self._namespace.get, operands)))
             return
         call = f"{self._global(kernel)}({', '.join(operands)})"
-        if not is_view:  # what is stored must be a dense array, and never a NumPy scalar
+        if not shares:  # what is stored must be a dense array, and never a NumPy scalar
             dense = "xp.asarray({}, order='C')"
             call = (
                 dense.format(call)

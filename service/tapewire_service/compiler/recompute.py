@@ -12,7 +12,7 @@ from tapewire.ir.graph import Graph, Node
 from tapewire_service.compiler.draft import Draft, size_of
 from tapewire_service.compiler.expressions import NOT_IN_NUMPY, SCALAR_ON_CPU
 from tapewire_service.compiler.fusion import Region
-from tapewire_service.compiler.layout import Access, Layout
+from tapewire_service.compiler.layout import Access, Layout, is_view
 from tapewire_service.compiler.policy import Policy
 
 _CHEAP = (
@@ -55,7 +55,7 @@ def recompute(
     for step in steps:
         if isinstance(step, Region):
             pinned.update(x for x, ways in step.reads.items() if ways != {Access.of(layouts[x])})
-        elif layouts[step.outputs[0]].base == step.outputs[0]:
+        elif not is_view(step.outputs[0], layouts):
             pinned.update(layouts[x].base for x in step.inputs)
     repeated = set().union(*(_repeatable(x, graph, layouts, pinned) for x in large))
     if all(repeated.isdisjoint(x.stores) for x in large):

@@ -14,7 +14,7 @@ from tapewire_service.compiler.draft import size_of
 from tapewire_service.compiler.expressions import NOT_IN_NUMPY
 from tapewire_service.compiler.fusion import Region, fuse
 from tapewire_service.compiler.kernel import Launch, lower
-from tapewire_service.compiler.layout import Layout, lay_out, stored
+from tapewire_service.compiler.layout import Layout, is_view, lay_out, stored
 from tapewire_service.compiler.padding import pad_parts
 from tapewire_service.compiler.policy import Policy
 from tapewire_service.compiler.recompute import recompute
@@ -77,7 +77,7 @@ def _fused(graph: Graph, policy: Policy) -> tuple[dict[str, Layout], list[Node |
         if found := reduction_of(node, graph):
             fits = found.width <= policy.max_row or not found.along_rows
             return fits and bool(policy.ops) and _is_real(node, graph)
-        if node.op == "reshape" and layouts[node.outputs[0]].base == node.outputs[0]:  # it copies
+        if node.op == "reshape" and not is_view(node.outputs[0], layouts):  # it copies
             return bool(policy.ops) and _is_real(node, graph)
         return _is_pointwise(node, graph, policy)
 
@@ -146,7 +146,7 @@ def schedule(graph: Graph, policy: Policy) -> Schedule:
 
 def acting(steps: Sequence[Step], layouts: Mapping[str, Layout]) -> list[Step]:
     """All but the views, which are made when something reads them, wherever they stand."""
-    return [x for x in steps if not isinstance(x, Node) or layouts[x.outputs[0]].base in x.outputs]
+    return [x for x in steps if not isinstance(x, Node) or not is_view(x.outputs[0], layouts)]
 
 
 def _without_unread(steps: Sequence[Step], graph: Graph, layouts: dict[str, Layout]) -> list[Step]:

@@ -31,6 +31,7 @@ from tapewire_service.kernels.linalg import LINALG_KERNELS
 from tapewire_service.kernels.threefry import threefry
 from tapewire_service.kernels.updates import IN_PLACE
 
+_MANY_ROWS, _RUN = 64, 4  # a sum of more rows is a tree, with so many to each branch
 Kernel = Callable[..., Any]
 
 
@@ -132,6 +133,19 @@ def _accumulating(name: str) -> Kernel:
     return kernel
 
 
+def _sum(xp: Any, x: Any, axes: tuple[int, ...]) -> Any:
+    """NumPy adds an array's rows in turn, so many rows are added as a tree of short runs."""
+    total = x.astype(_wide(x.dtype), copy=False)
+    is_long = axes == (0,) and x.ndim > 1 and x.shape[0] > _MANY_ROWS and x.flags.c_contiguous
+    if is_long and total.dtype.kind in "fc" and xp.__name__ == "numpy":
+        while len(total) > _RUN:
+            runs, rest = divmod(len(total), _RUN)
+            parts = total[rest:].reshape(runs, _RUN, *x.shape[1:]).sum(axis=1)
+            parts[0] += total[:rest].sum(axis=0)
+            total = parts
+    return total.sum(axis=axes).astype(x.dtype, copy=False)
+
+
 def _position(name: str) -> Kernel:
     def kernel(xp: Any, x: Any, axis: int) -> Any:
         x = _comparable(x)
@@ -207,7 +221,7 @@ KERNELS: dict[str, Kernel] = {
     "concatenate": lambda xp, *parts, axis: xp.concatenate(parts, axis=axis),
     "gather": indexing.gather,
     **{name: _on_a_copy(update) for name, update in IN_PLACE.items()},
-    "sum": _accumulating("sum"),
+    "sum": _sum,
     "prod": _accumulating("prod"),
     "cumsum": _accumulating("cumsum"),
     "max": lambda xp, x, axes: _comparable(x).max(axis=axes).astype(x.dtype, copy=False),

@@ -108,11 +108,9 @@ class Function:
             self.has_brief_plans |= plan.is_brief and device.is_host and not self.updated
         return plan
 
-    def brief_plan(self, inputs: Sequence[Buffer], device: Device) -> Plan | None:
+    def brief_plan(self, given: Sequence[TensorType], device: Device) -> Plan | None:
         """The plan, if it has been compiled, and the call can neither wait nor take long."""
-        if any(x.device is not device for x in inputs):
-            return None
-        plan = self._plans.get((device, (), *[x.type for x in inputs]))
+        plan = self._plans.get((device, (), *given))
         return plan if plan is not None and plan.is_brief and device.is_host else None
 
     def run(

@@ -128,6 +128,16 @@ def test_a_sum_is_as_accurate_as_a_pairwise_one(generating, dtype, size):
         assert abs(float(found) - exact) <= 4 * np.spacing(found)
 
 
+@pytest.mark.parametrize("size", [1000, 65_521, 1_000_000])
+def test_the_error_of_a_sum_down_columns_does_not_grow_with_them(server, size):
+    """The 64 rows of a block go in turn, which leaves a tenth 9 ULP off."""
+    for x in (np.full((2, size), 0.1, np.float32), RNG.random((2, size), np.float32)):
+        graph = graph_of(lambda x: (x.T * 2).sum(axis=0), x)
+        (found,), _ = run_on(server.runtime.device(None), graph, [x])
+        exact = 2 * x.sum(axis=1, dtype=np.float64)
+        assert np.all(abs(found - exact) <= 12 * np.spacing(found))
+
+
 def test_a_kernel_may_have_many_axes(generating):
     x = np.arange(2**11, dtype=np.int8).reshape([2] * 11)
     assert_same(run_on(generating, graph_of(lambda x: x.T + x, x), [x])[0], [x.T + x])

@@ -7,12 +7,12 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from tapewire.errors import InvalidValue
+from tapewire.errors import Error, InvalidValue
 from tapewire.wire import commands as c
 from tapewire.wire.replies import Done, Printed
 from tapewire_service.api.stream.feeds import FeedCommands
 from tapewire_service.api.stream.outbox import Outbox
-from tapewire_service.api.stream.tensors import look_up, resolve
+from tapewire_service.api.stream.tensors import look_up, resolve, types_on
 from tapewire_service.kernels.table import console
 from tapewire_service.runtime import backward, calls
 from tapewire_service.runtime.feeding import seconds
@@ -60,29 +60,26 @@ class LaneCommands:
         try:
             if is_plain and self._session.lane.is_idle() and self._call_at_once(command):
                 return
-        except Exception:
+        except (Error, MemoryError):
             pass  # it has changed nothing, and fails again in the lane, which reports it
         self._submit(self._call, number, command)
 
     def _call_at_once(self, command: c.Call) -> bool:
         """Run a brief call of tensors here. With the lane idle, every promise has settled."""
         session, device = self._session, self._runtime.device(command.device)
-        handles, names = session.handles, command.outputs
-        function = handles[command.function].value
-        if not function.has_brief_plans or len(names) != len(function.graph.outputs):
+        function, names = session.find(command.function).value, command.outputs
+        if type(function) is not Function or not function.has_brief_plans:
             return False
-        values = [resolve(x, device, session) for x in look_up(command.inputs, session)]
-        if any(type(x) is not Value for x in values):
-            return False
-        inputs = [x.buffer for x in values]
-        if (plan := function.brief_plan(inputs, device)) is None:
+        given = types_on(device, command.inputs, session)
+        plan = given is not None and function.brief_plan(given, device)
+        if not plan or len(names) != len(function.graph.outputs):
             return False
         for name in names:
             check_handle(name or "")
-        for name, buffer in zip(
-            names, function.run(inputs, device, session.meter, plan=plan), strict=True
-        ):
-            handles[name or ""] = Promise.of(Value(buffer))
+        inputs = [resolve(x, device, session).buffer for x in look_up(command.inputs, session)]
+        results = function.run(inputs, device, session.meter, plan=plan)
+        for name, buffer in zip(names, results, strict=True):
+            session.handles[name or ""] = Promise.of(Value(buffer))
         return True
 
     def _submit(self, prepare: Callable[[int, Any], Work], number: int, command: Any) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 from tapewire.errors import InvalidValue, quote
 from tapewire.ir import literal, types
 from tapewire.ir.dtypes import HostArray, raw
+from tapewire.ir.types import TensorType
 from tapewire.wire import commands as c
 from tapewire.wire.frames import CHUNK_BYTES
 from tapewire.wire.replies import Done
@@ -35,6 +36,22 @@ def look_up(operands: Sequence[c.Operand | None], session: Session) -> list[Any]
         else (None if x is None else session.find(x))
         for x in operands
     ]
+
+
+def types_on(
+    device: Device, operands: Sequence[c.Operand | None], session: Session
+) -> list[TensorType] | None:
+    """Their types, if each is inline or a finished tensor on this device."""
+    found = []
+    for x in operands:
+        if type(x) is c.Inline:
+            found.append(_parse_type(x.dtype, x.shape))
+            continue
+        value = session.find(x).value if type(x) is str else None
+        if type(value) is not Value or value.buffer.device is not device:
+            return None
+        found.append(value.buffer.type)
+    return found
 
 
 def resolve(operand: Operand, device: Device, session: Session) -> Any:
