@@ -29,6 +29,7 @@ def _environment(suite, caches):
     shared = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     kept.setdefault("HF_HOME", str(shared / "huggingface"))
     kept.update(_QUIET, HF_HUB_OFFLINE="1", PYTHONPATH=str(ROOT / "examples"))
+    kept.update(XDG_DATA_HOME=caches, TAPEWIRE_LOG_LEVEL="warning")
     kept.update(XDG_CACHE_HOME=caches, CUPY_CACHE_DIR=caches, XLA_PYTHON_CLIENT_PREALLOCATE="false")
     return kept | ({"CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu"} if suite == "wire" else {})
 

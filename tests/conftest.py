@@ -4,23 +4,24 @@ import contextlib
 import os
 import uuid
 
-import httpx
 import pytest
 
 import tapewire as tw
 from tests.support import cupy_stand_in, nvrtc, servers
 
 pytest.register_assert_rewrite("tests.support.oracles")
+LEASE = 6  # seconds; some tests wait for a killed client's session to end
 
 
 @pytest.fixture(scope="session", autouse=True)
-def cache_dir(request):
-    """Compiled kernels last from run to run, but stay out of the user's own cache."""
+def cache_dir(request, tmp_path_factory):
+    """Compiled kernels last from run to run, but nothing goes into the user's own folders."""
     path = request.config.cache.mkdir("kernels")
     with pytest.MonkeyPatch.context() as patch:
         for name in [name for name in os.environ if name.startswith("TAPEWIRE_")]:
             patch.delenv(name)
         patch.setenv("XDG_CACHE_HOME", str(path))
+        patch.setenv("XDG_DATA_HOME", str(tmp_path_factory.mktemp("data")))
         yield path
 
 
@@ -30,10 +31,10 @@ def servers_by_kind(cache_dir):
 
     def start(kind):
         if kind == "cpu":
-            return servers.in_thread(devices="cpu:0,cpu:1")
+            return servers.in_thread(devices="cpu:0,cpu:1", lease=LEASE)
         inspect = nvrtc.compile_for_cards if kind == "nvrtc" else None
         cupy = None if kind == "card" else cupy_stand_in.module(cache_dir, inspect_source=inspect)
-        return servers.in_thread(cupy, devices="gpu:0,cpu:0", gpu_memory=0.5)
+        return servers.in_thread(cupy, devices="gpu:0,cpu:0", gpu_memory=0.5, lease=LEASE)
 
     def get(kind):
         if kind not in running:
@@ -76,7 +77,7 @@ def device(device_server):
 
 @pytest.fixture
 def http(server):
-    with httpx.Client(base_url=server.url, trust_env=False, timeout=30) as client:
+    with servers.client(server) as client:
         yield client
 
 
@@ -89,4 +90,4 @@ def name():
 @pytest.fixture
 def backend(device_server):
     """The server's own device object, of each kind in turn."""
-    return device_server.runtime.device(None)
+    return device_server.runtime.devices.first

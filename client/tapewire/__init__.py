@@ -5,6 +5,7 @@ The names in `__all__` are the public API. The submodules, except `tree` and `ra
 
 from tapewire import namespace as _namespace  # noqa: F401  (it enters the dispatch table)
 from tapewire import random, tree
+from tapewire.checkpoints import load, restore, save
 from tapewire.control import cond, scan, while_loop
 from tapewire.core.context import device
 from tapewire.core.reading import numpy, wait
@@ -62,9 +63,12 @@ __all__ = [
     "dynamic_slice",
     "function",
     "grad",
+    "load",
     "numpy",
     "print",
     "random",
+    "restore",
+    "save",
     "scan",
     "stop_gradient",
     "tree",

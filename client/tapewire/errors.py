@@ -85,7 +85,7 @@ class NumericsError(Error, FloatingPointError):
     code = "numerics_error"
 
 
-# Where NumPy raises a built-in exception, ours is an instance of that too.
+# These are private. Where NumPy raises a built-in exception, ours is an instance of that too.
 
 
 class InvalidValue(InvalidArgument, ValueError):
@@ -106,6 +106,16 @@ class InvalidAxis(InvalidValue, InvalidIndex):
 
 class LinAlgFailure(InvalidValue, LinAlgError):
     """An `InvalidArgument` where NumPy raises `LinAlgError`."""
+
+
+class Forbidden(Unauthenticated):
+    """A request beyond its token's scope, or from a web page."""
+
+    code = "permission_denied"
+
+
+class TooLarge(ResourceExhausted):
+    """Input past a fixed limit, which it would be no use to send again."""
 
 
 class Conflict(InvalidValue):
@@ -142,6 +152,10 @@ _BY_NAME: dict[str, type[Error]] = {
 def by_name(name: str) -> type[Error]:
     """The class that a peer named; one that only a newer peer knows is a plain `Error`."""
     return _BY_NAME.get(name, Error)
+
+
+def by_code(code: str) -> type[Error]:
+    return next((kind for kind in _BY_NAME.values() if kind.code == code), Error)
 
 
 def quote(value: object, limit: int = 80) -> str:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Generic, TypeVar
+
+from tapewire import forks
 
 K = TypeVar("K", bound=Hashable)
 V = TypeVar("V")
@@ -17,7 +18,7 @@ class Lru(Generic[K, V]):
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
         self._entries: OrderedDict[K, V] = OrderedDict()
-        self._lock = threading.RLock()
+        self._lock = forks.lock()
 
     def get(self, key: K) -> V | None:
         with self._lock:
@@ -42,6 +43,10 @@ class Lru(Generic[K, V]):
     def items(self) -> list[tuple[K, V]]:
         with self._lock:
             return [*self._entries.items()]
+
+    def clear(self) -> None:
+        with self._lock:
+            self._entries.clear()
 
     def pop(self, key: K) -> V | None:
         with self._lock:

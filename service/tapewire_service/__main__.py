@@ -35,7 +35,9 @@ def main() -> None:
     threading.Thread(target=_await_orphaning, args=[os.getppid()], daemon=True).start()
     logging.basicConfig(level=logging.WARNING, format="tapewire: %(message)s")
     try:
-        server = Server(Settings(host="127.0.0.1", port=0), lambda up: print(up.url, flush=True))
+        # Its one client cannot be cut off from it, and so may be silent for any time.
+        settings = Settings(host="127.0.0.1", port=0, lease=1e9, tls_cert=None, tls_key=None)
+        server = Server(settings, lambda up: print(up.url, flush=True), embedded=True)
     except (ValidationError, Error) as error:
         print(*str(error).split(), flush=True)
         sys.exit(2)

@@ -4,12 +4,18 @@ from __future__ import annotations
 
 import asyncio
 import ipaddress
+import logging
 import socket
 from collections.abc import Callable
+from contextlib import ExitStack, closing, suppress
+from pathlib import Path
+from types import FrameType
 
 import uvicorn
+from fastapi import FastAPI
+from filelock import FileLock, Timeout
 
-from tapewire.errors import InvalidValue, Unavailable
+from tapewire.errors import Error, InvalidValue, Unavailable
 from tapewire.wire.frames import MAX_FRAME_BYTES
 from tapewire_service.api.app import create_app
 from tapewire_service.api.stream.link import Handshake
@@ -17,56 +23,104 @@ from tapewire_service.devices import heap
 from tapewire_service.devices.discovery import open_devices
 from tapewire_service.runtime.state import Runtime
 from tapewire_service.settings import Settings
+from tapewire_service.store.catalog import Catalog
+from tapewire_service.store.tokens import Tokens
 
+log = logging.getLogger(__name__)
 _IDLE_TICKS = 100
+_DAY = 86_400  # seconds
 
 
-def _listen(settings: Settings) -> socket.socket:
+def _listen(settings: Settings, is_open: bool) -> socket.socket:
     host, port = settings.host, settings.port
     try:
         found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
         family, *_, address = min(found, key=lambda entry: entry[0])  # IPv4 first
-        if settings.token is None and not ipaddress.ip_address(address[0]).is_loopback:
+        if is_open and not ipaddress.ip_address(address[0]).is_loopback:
             raise InvalidValue(
-                f"other machines could reach {host}, so it needs a token: set TAPEWIRE_TOKEN"
+                f"other machines could reach {host}, so it needs a token: "
+                "run `tapewire token create NAME`, or set TAPEWIRE_TOKEN"
             )
         return socket.create_server(address, family=family)
     except (OSError, UnicodeError) as error:
         raise Unavailable(f"cannot listen on {host} port {port}: {error}") from None
 
 
-class Server(uvicorn.Server):
-    """Binds its socket and opens its devices when it is made."""
+def _claim(directory: Path, stack: ExitStack) -> None:
+    try:
+        directory.mkdir(parents=True, exist_ok=True, mode=0o700)
+        stack.enter_context(FileLock(directory / "server.lock", timeout=2, thread_local=False))
+    except Timeout:
+        raise Unavailable(f"another server uses {directory}; give this one a --data-dir") from None
+    except OSError as error:
+        raise Unavailable(f"cannot use the data directory {directory}: {error.strerror}") from None
 
-    def __init__(self, settings: Settings, on_ready: Callable[[Server], None]) -> None:
-        self._socket, self._on_ready = _listen(settings), on_ready
-        host, port = self._socket.getsockname()[:2]
-        self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-        try:
+
+def _configure(app: FastAPI, settings: Settings) -> uvicorn.Config:
+    if settings.tls_key and not settings.tls_cert:
+        raise InvalidValue("--tls-key needs --tls-cert")
+    config = uvicorn.Config(
+        app,
+        log_config=None,
+        access_log=False,
+        server_header=False,
+        ssl_certfile=settings.tls_cert,
+        ssl_keyfile=settings.tls_key,
+        ws=Handshake,
+        ws_max_size=MAX_FRAME_BYTES,
+        ws_per_message_deflate=False,  # twenty times slower, and floats do not compress
+        ws_ping_timeout=None,  # a peer that holds the GIL cannot answer in time
+        timeout_keep_alive=75,  # longer than clients keep a connection, so they close it first
+        timeout_graceful_shutdown=3,
+    )
+    try:
+        config.load()
+    except OSError as error:
+        raise InvalidValue(f"cannot use the TLS certificate and key: {error}") from None
+    return config
+
+
+class Server(uvicorn.Server):
+    """Binds its socket, opens its devices and loads its state when it is made.
+
+    An `embedded` one shares a folder of checkpoints with its like, and keeps nothing else.
+    """
+
+    def __init__(
+        self, settings: Settings, on_ready: Callable[[Server], None], embedded: bool = False
+    ) -> None:
+        self._on_ready, self._embedded = on_ready, embedded
+        self.on_stopped: Callable[[int], object] = lambda status: None
+        """Hears the exit status, once all that can be saved is on disk."""
+        self._changes = self._released_at = 0
+        directory, tokens = settings.directory / ("embedded" if embedded else ""), None
+        secret = settings.token.get_secret_value() if settings.token else None
+        with ExitStack() as stack:
+            if not embedded:
+                _claim(directory, stack)
+                tokens = stack.enter_context(closing(Tokens(directory)))
+            is_open = not secret and (tokens is None or tokens.valid() is None)
+            self._socket = stack.enter_context(_listen(settings, is_open))
             devices = open_devices(
                 settings.device_names, settings.kernel_cache, settings.gpu_memory
             )
-        except BaseException:
-            self._socket.close()
-            raise
-        self.runtime = Runtime(devices)
-        self._changes = self._released_at = 0
-        config = uvicorn.Config(
-            create_app(self.runtime, settings.token.get_secret_value() if settings.token else None),
-            log_config=None,
-            access_log=False,
-            server_header=False,
-            ws=Handshake,
-            ws_max_size=MAX_FRAME_BYTES,
-            ws_per_message_deflate=False,  # twenty times slower, and floats do not compress
-            ws_ping_timeout=None,  # a peer that holds the GIL cannot answer in time
-            timeout_keep_alive=75,  # longer than clients keep a connection, so they close it first
-            timeout_graceful_shutdown=5,
-        )
-        super().__init__(config)
+            catalog = Catalog(directory)
+            stack.callback(catalog.database.close)
+            self.runtime = Runtime(devices, catalog, tokens, secret, settings.compile_seconds)
+            super().__init__(_configure(create_app(self.runtime, settings.lease), settings))
+            if not embedded:
+                self.runtime.take_over()
+            elif catalog.folder.exists():
+                with suppress(Error):  # the first use of a checkpoint will report it
+                    catalog.sweep(_DAY)
+            self._resources = stack.pop_all()
+        host, port = self._socket.getsockname()[:2]
+        scheme = "https" if settings.tls_cert else "http"
+        self.url = f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
 
     def serve_forever(self) -> None:
-        self.run([self._socket])
+        with self._resources:
+            self.run([self._socket])
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
@@ -74,13 +128,26 @@ class Server(uvicorn.Server):
 
     async def on_tick(self, counter: int) -> bool:
         """Ten times a second. Freed memory goes back to the system once the server is idle."""
+        with suppress(Error):  # the tokens cannot be read, and requests say so
+            self.runtime.review()
         if counter % _IDLE_TICKS == 0:
-            before, self._changes = self._changes, self.runtime.meter.changes
+            changes = sum(x.meter.changes for x in self.runtime.namespaces.values())
+            before, self._changes = self._changes, changes
             if before == self._changes != self._released_at:
                 self._released_at = self._changes
                 await asyncio.to_thread(heap.release_freed_memory)
-        return await super().on_tick(counter)
+        return await super().on_tick(counter) or any(x.fault for x in self.runtime.devices)
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """A second signal does not cut the saving short."""
+        self.should_exit = True
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        self.runtime.stop()
+        for fault in (faults := [x.fault for x in self.runtime.devices if x.fault]):
+            log.critical("%s", fault)
+        log.info("Stopping")
+        await self.runtime.stop()
         await super().shutdown(sockets)
+        is_whole = self._embedded or self.runtime.hand_over()
+        log.info("Stopped")
+        self.on_stopped(0 if is_whole and not faults else 1)

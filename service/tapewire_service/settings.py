@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
+from typing import Literal
 
-from pydantic import Field, SecretStr, field_validator
+from pydantic import Field, FilePath, SecretStr, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from tapewire.ir.limits import COMPILE_SECONDS
 
 
 class Settings(BaseSettings):
@@ -19,6 +22,12 @@ class Settings(BaseSettings):
     data_dir: Path | None = None
     devices: str = ""
     gpu_memory: float = Field(default=0.9, gt=0, le=1)
+    lease: float = Field(default=60, ge=1, le=1e9)
+    compile_seconds: float = Field(default=COMPILE_SECONDS, gt=0)
+    tls_cert: FilePath | None = None
+    tls_key: FilePath | None = None
+    log_format: Literal["json", "text"] | None = None
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
     token: SecretStr | None = None  # it has no flag, as other users can read a command line
 
     @field_validator("token")
@@ -31,6 +40,11 @@ class Settings(BaseSettings):
     @property
     def device_names(self) -> list[str]:
         return [name.strip() for name in self.devices.split(",") if name.strip()]
+
+    @property
+    def directory(self) -> Path:
+        user_data = os.environ.get("XDG_DATA_HOME") or os.path.expanduser("~/.local/share")
+        return (self.data_dir or Path(user_data, "tapewire")).absolute()
 
     @property
     def kernel_cache(self) -> Path:

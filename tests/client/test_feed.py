@@ -30,7 +30,7 @@ def pool(session):
 
 
 def waiters(server, name):
-    return server.runtime.feeds.get(name).describe()["waiting"]
+    return server.runtime.namespace().feeds.get(name).describe()["waiting"]
 
 
 def drain(feed):

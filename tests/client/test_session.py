@@ -79,9 +79,14 @@ def test_stats_count_tensors_and_traffic(session):
 
 def test_a_killed_client_leaves_nothing_behind(server):
     code = "import os, tapewire as tw; x = tw.wait(tw.asarray([1.0] * 10**5)); os._exit(0)"
-    before, sessions = server.runtime.meter.bytes, len(server.runtime.sessions)
+    before, sessions = server.runtime.namespace().meter.bytes, len(server.runtime.sessions())
     assert run_python(code, TAPEWIRE_URL=server.url).returncode == 0
-    until(lambda: len(server.runtime.sessions) <= sessions and server.runtime.meter.bytes <= before)
+    until(
+        lambda: (
+            len(server.runtime.sessions()) <= sessions
+            and server.runtime.namespace().meter.bytes <= before
+        )
+    )
 
 
 @pytest.mark.parametrize("wait", ["feed.dequeue()", "tw.function(feed.dequeue)().numpy()"])
@@ -101,15 +106,15 @@ except KeyboardInterrupt:
     with subprocess.Popen(
         [sys.executable, "-c", code], env=environment, stdout=subprocess.PIPE
     ) as client:
-        until(lambda: server.runtime.feeds.get(name).claims)
+        until(lambda: server.runtime.namespace().feeds.get(name).claims)
         if "numpy" in wait:
-            until(lambda: any(x.lane._wanted for x in server.runtime.sessions.values()))
+            until(lambda: any(x.lane._wanted for _, x in server.runtime.sessions()))
         client.send_signal(signal.SIGINT)
         assert client.communicate(timeout=20)[0] == b"8\n"
 
 
 def test_a_lost_server_fails_every_wait():
-    with servers.in_process() as process, tw.connect(process.url):
+    with servers.in_process("--lease", 2) as process, tw.connect(process.url):
         future = tw.function(tw.Feed("empty", tw.TensorSpec((), "bool")).dequeue)().future()
         process.kill()
         assert isinstance(future.exception(20), tw.SessionLost)

@@ -12,7 +12,7 @@ from tests.support.rest import ok, refused
 
 def test_health_metrics_and_devices(http):
     assert ok(http.get("/healthz")) == ok(http.get("/readyz")) == {"status": "ok"}
-    assert "\ntapewire_live_bytes " in http.get("/metrics").text
+    assert '\ntapewire_live_bytes{namespace="default"} ' in http.get("/metrics").text
     assert [x["name"] for x in ok(http.get("/v1/devices"))["devices"]] == ["cpu:0", "cpu:1"]
     refused(http.get("/v1/nothing"), 404, "/openapi.json")
     refused(http.post("/healthz"), 405)
@@ -42,8 +42,8 @@ def test_a_token_guards_everything_but_the_probes():
         with tw.connect(process.url, token="s3cret"):
             assert int(tw.asarray(1) + 1) == 2
         assert process.url.startswith("http://127.0.0.1:")
-        assert "Device cpu:0" in process.log
-        assert "s3cret" not in process.log
+        assert "Device cpu:0" in process.log()
+        assert "s3cret" not in process.log()
 
 
 @pytest.mark.parametrize(

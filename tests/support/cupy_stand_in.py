@@ -107,11 +107,14 @@ class Stream:
 class Event:
     """It is still pending when it is first asked."""
 
-    def __init__(self, disable_timing=False):
+    def __init__(self, block=False, disable_timing=False):
         self.copies, self._is_pending = [], False
 
     def record(self, stream):
         self.copies, stream.copies, self._is_pending = stream.copies, [], True
+
+    def synchronize(self):
+        self._is_pending = False
 
     @property
     def done(self):

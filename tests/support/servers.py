@@ -5,10 +5,13 @@ import os
 import re
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from pathlib import Path
 from unittest import mock
+
+import httpx
 
 from tapewire_service.server import Server
 from tapewire_service.settings import Settings
@@ -20,42 +23,68 @@ COMMAND = str(Path(sys.executable).with_name("tapewire"))
 
 @contextlib.contextmanager
 def in_thread(cupy=None, **settings):
+    """Unless it is given a data directory, it has a new one, and the shared cache of kernels."""
     ready = threading.Event()
-    with (
-        mock.patch("tapewire_service.devices.discovery.importlib")
-        if cupy
-        else contextlib.nullcontext() as loader
-    ):
-        if cupy:
-            loader.import_module.side_effect = {"cupy": cupy, "cupyx": CUPYX}.get
-        server = Server(Settings(port=0, **settings), lambda _: ready.set())
-    thread = threading.Thread(target=server.serve_forever, daemon=True)
-    thread.start()
-    assert ready.wait(30)
-    try:
-        yield server
-    finally:
-        server.should_exit = True
-        thread.join(30)
+    with tempfile.TemporaryDirectory() as home:
+        with mock.patch.dict(os.environ, XDG_DATA_HOME=home), with_cupy(cupy):
+            server = Server(Settings(port=0, **settings), lambda _: ready.set())
+        thread = threading.Thread(target=server.serve_forever, daemon=True)
+        thread.start()
+        assert ready.wait(30)
+        server.thread = thread
+        try:
+            yield server
+        finally:
+            server.should_exit = True
+            thread.join(30)
 
 
 @contextlib.contextmanager
-def in_process(*flags, **environment):
-    """Gives the process, with its `url` and the `log` of its start."""
-    command = [COMMAND, "serve", "--port", "0", "--devices", "cpu:0", *map(str, flags)]
-    with subprocess.Popen(
-        command, stderr=subprocess.PIPE, text=True, env=os.environ | environment
-    ) as process:
-        try:
-            process.log = ""
-            while not (found := re.search(r"Serving on (\S+)", process.log)):
-                line = process.stderr.readline()
-                assert line, process.log
-                process.log += line
-            process.url = found[1]
-            yield process
-        finally:
-            process.kill()
+def with_cupy(cupy):
+    with contextlib.ExitStack() as stack:
+        if cupy:
+            loader = stack.enter_context(mock.patch("tapewire_service.devices.discovery.importlib"))
+            loader.import_module.side_effect = {"cupy": cupy, "cupyx": CUPYX}.get
+        yield
+
+
+@contextlib.contextmanager
+def in_process(*flags, prefix=(), **environment):
+    """Gives the process, with its `url`, and a function that reads its `log`."""
+    command = [*prefix, COMMAND, "serve", "--port", "0", "--devices", "cpu:0", *map(str, flags)]
+    with tempfile.TemporaryDirectory() as home:
+        path, environment = Path(home, "log"), os.environ | {"XDG_DATA_HOME": home} | environment
+        with (
+            path.open("w") as log,
+            subprocess.Popen(command, stderr=log, env=environment) as process,
+        ):
+            try:
+                process.log = path.read_text
+                until(lambda: "Serving on" in process.log() or process.poll() is not None, 60)
+                assert process.poll() is None, process.log()
+                process.url = re.search(r'Serving on ([^\s"]+)', process.log())[1]
+                yield process
+            finally:
+                process.kill()
+
+
+def client(server, token=None):
+    headers = {"Authorization": f"Bearer {token}"} if token else {}
+    return httpx.Client(base_url=server.url, headers=headers, trust_env=False, timeout=60)
+
+
+def tapewire(*arguments, **environment):
+    command = [COMMAND, *map(str, arguments)]
+    return subprocess.run(
+        command, capture_output=True, text=True, timeout=90, env=os.environ | environment
+    )
+
+
+def resident_bytes(process, field="VmRSS"):
+    return (
+        int(Path(f"/proc/{process.pid}/status").read_text().partition(f"{field}:")[2].split()[0])
+        * 1024
+    )
 
 
 def run_python(code, timeout=60, **environment):

@@ -49,6 +49,8 @@ def choose_session(values: Sequence[object], given: Sequence[Session] = ()) -> S
     for x in (*values, *given):
         session = x.session if type(x) is Remote else x if type(x) is Session else found
         if found is not None and session is not found:
+            for channel in (x._channel for x in (found, session) if x and x._channel.lost):
+                raise channel.loss()
             raise InvalidValue("these tensors belong to different sessions; move one with .numpy()")
         found = session
     return found or sessions.default()

@@ -13,7 +13,6 @@ import math
 import operator
 import random
 import sys
-import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from types import ModuleType
@@ -22,7 +21,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from tapewire import tree
+from tapewire import forks, tree
 from tapewire.core.context import context
 from tapewire.core.dispatch import bind
 from tapewire.core.numbers import Number
@@ -348,7 +347,7 @@ def _watchful(module: ModuleType) -> type:
     return type("module", (ModuleType,), {"__slots__": (), **members})
 
 
-_lock = threading.Lock()
+_lock = forks.lock()
 _active: list[object] = []
 _imported: list[tuple[dict[str, Any], str, Any]] = []
 

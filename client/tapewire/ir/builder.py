@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from tapewire.errors import InvalidValue, quote
-from tapewire.ir import ops
+from tapewire.ir import limits, ops
 from tapewire.ir.graph import Graph, Node, live_nodes
 from tapewire.ir.types import TensorType
 
@@ -72,6 +72,8 @@ class Builder:
         attrs: Mapping[str, Any],
         outputs: Sequence[str] | None = None,
     ) -> tuple[str, ...]:
+        if not len(self.nodes) % 64:
+            limits.check_progress(len(self.nodes))
         results = ops.infer(op, self.types_of(inputs), attrs)
         names = tuple([self.fresh() for _ in results] if outputs is None else outputs)
         if len(names) != len(results):

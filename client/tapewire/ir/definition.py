@@ -10,14 +10,14 @@ from contextlib import contextmanager
 from functools import cached_property, partial
 from typing import Any
 
-from tapewire.errors import Error, InvalidValue, quote
-from tapewire.ir import dims, dtypes, literal, ops, types
+from tapewire.errors import Error, InvalidValue, TooLarge, quote
+from tapewire.ir import dims, dtypes, limits, literal, ops, types
 from tapewire.ir.builder import Builder
 from tapewire.ir.control import TRIPS, is_stack, is_trips
 from tapewire.ir.graph import Graph, Node, check_name
+from tapewire.ir.limits import MAX_NESTING, MAX_NODES
 
 FORMAT = 1
-MAX_NESTING = 16
 
 
 class Definition:
@@ -211,12 +211,28 @@ def _read_updates(data: Any, graph: Graph) -> dict[str, str]:
     return data
 
 
+def _count_nodes(data: Any) -> int:
+    """Before anything has been verified, which takes a hundred times as long."""
+    count, graphs = 0, [data]
+    while graphs and count <= MAX_NODES:
+        if isinstance(nodes := graphs.pop().get("nodes"), list):
+            count += len(nodes)
+            for attrs in (node.get("attrs") for node in nodes if isinstance(node, dict)):
+                if isinstance(attrs, dict):
+                    graphs += [x for x in attrs.values() if isinstance(x, dict)]
+    return count
+
+
 def from_dict(data: Any) -> Definition:
     """Verify a def that anyone may have written."""
     with _within("invalid def"):
         if isinstance(data, dict) and _int(data.get("format", FORMAT)) != FORMAT:
             raise InvalidValue(f"this version reads format {FORMAT}, not {data['format']}")
         fields = _fields(data, "format name inputs nodes outputs", "updates")
+        if _count_nodes(fields) > MAX_NODES:
+            raise TooLarge(
+                f"it has more than {MAX_NODES:,} nodes; write its repetitions as a scan or a while"
+            )
         graph = _Reader(itertools.count(), None, 0).graph(fields)
         with _within("updates"):
             updates = _read_updates(fields.get("updates", {}), graph)
@@ -224,6 +240,8 @@ def from_dict(data: Any) -> Definition:
 
 
 def from_json(text: str | bytes) -> Definition:
+    limits.check_def_size(len(text))
+    limits.check_containers(text if isinstance(text, bytes) else text.encode(errors="replace"))
     try:
         data = json.loads(text)
     except (ValueError, RecursionError) as error:

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import socket
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -16,16 +15,16 @@ from typing import Any
 from tapewire.errors import Cancelled, Error, SessionLost
 from tapewire.lru import Lru
 from tapewire.remote import sites
+from tapewire.remote.connection import Connection, Sink
+from tapewire.remote.dial import Dialer
 from tapewire.remote.failures import Failure, Failures
-from tapewire.remote.sender import IDLE, Sender
+from tapewire.remote.sender import IDLE
 from tapewire.remote.sites import Site
 from tapewire.wire import commands as c
-from tapewire.wire import frames, websocket
-from tapewire.wire.replies import Ack, Data, Done, Failed, Printed, Reply
+from tapewire.wire import frames
+from tapewire.wire.replies import Ack, Done, Failed, Printed, Reply
 
-_MAX_UNSENT = 8 * 1024 * 1024
-_PEEK = 256  # bytes, which show whether another chunk follows
-_CLOSING = 1.0  # seconds that the server has to end the connection
+_MAX_UNSENT, _MAX_KEPT = 8 * 1024 * 1024, 32 * 1024 * 1024
 
 
 class _Thread(threading.local):
@@ -34,8 +33,6 @@ class _Thread(threading.local):
 
 
 thread = _Thread()
-Sink = Callable[[int], memoryview]
-"""Says where so many more bytes go."""
 
 
 class Pending:
@@ -71,29 +68,22 @@ _Note = tuple[int, Site | None, Sequence[Site | None], Pending | None]
 """A command's stamp, line, def's lines and waiter, which are kept until it can fail no more."""
 
 
-class Channel:
-    def __init__(self, link: socket.socket) -> None:
+class Channel(Connection):
+    def __init__(self, dialer: Dialer, resumes: bool) -> None:
         self.released: deque[str] = deque()
         """Handles that nothing refers to. Finalizers append here, and do nothing else."""
-        self.bytes_received = 0
-        self.lost: str | None = None
         self.lines: Lru[str, Sequence[Site | None]] = Lru(4096)
         """By id, the lines of defs that tapes have recorded, for a failure in a backward pass."""
-        self._socket = link
-        self._lock = threading.RLock()
         self._held: list[Pending] = []
-        self._sender = Sender(link, self._lock, self._progress)
         self._stamps = itertools.count(1)
         self._spent = self._credited = self._cancelled_at = 0
         self._awaited: dict[int, _Note] = {}
         self._unacknowledged: dict[int, _Note] = {}
-        self._acknowledged = -1
+        self._acknowledged = self._synced = self._latest = -1
+        self._is_loss_known = False
         self._messages: Lru[int, str] = Lru(10_000)
         self._failures = Failures()
-        self._writer = threading.Thread(target=self._write, name="tapewire-write", daemon=True)
-        self._reader = threading.Thread(target=self._read, name="tapewire-read", daemon=True)
-        self._writer.start()
-        self._reader.start()
+        super().__init__(dialer, resumes)
 
     @property
     def bytes_sent(self) -> int:
@@ -110,17 +100,18 @@ class Channel:
         while True:
             with self._lock:
                 if self.lost is not None:
-                    raise SessionLost(self.lost)
-                if not (is_bulk and sender.queued_bytes > _MAX_UNSENT) and not (
+                    raise self.loss()
+                is_backed_up = sender.queued_bytes > _MAX_UNSENT or sender.kept_bytes > _MAX_KEPT
+                if not (is_bulk and is_backed_up) and not (
                     cost and not is_chunk and self._spent - self._credited >= thread.window
                 ):
                     if self.released:
-                        self._release()
+                        self._when_idle()
                     number = sender.first + len(sender.queue)
                     if note and pending is not None:  # no call may come from here to the append
                         pending.number, self._awaited[number] = number, note
                     elif note:
-                        self._unacknowledged[number] = note
+                        self._latest, self._unacknowledged[number] = number, note
                     self._spent += cost
                     sender.queued_bytes += size
                     sender.queue.append(data)
@@ -144,7 +135,8 @@ class Channel:
         self._sender.queued_bytes += size
         self._sender.queue.append(data)
 
-    def _release(self) -> None:
+    def _when_idle(self) -> None:
+        """Releases also go ahead of each command."""
         released = self.released
         names: list[str] = []
         while released and self.lost is None:
@@ -192,98 +184,37 @@ class Channel:
 
     def raised(self, failure: Failure) -> Error:
         """The exception for a failure that the user is about to see."""
+        self._is_loss_known |= failure.kind == SessionLost.__name__
         return self._failures.raised(failure, next(self._stamps))
 
     def raise_unraised(self) -> None:
         self._failures.raise_earliest(next(self._stamps))
 
-    def _lose(self, reason: str) -> None:
-        with self._lock:
-            if self.lost is None:
-                self.lost = reason
-                self._sender.control(websocket.closing(websocket.NORMAL, "", True), is_last=True)
-                self._progress()
+    def sync(self, command: c.Sync | c.Stats) -> Any:
+        latest, answer = self._latest, self.ask(command)
+        self._synced = max(self._synced, latest)
+        self.raise_unraised()
+        return answer
 
-    def _hang_up(self) -> None:
-        """Wakes both threads."""
-        with contextlib.suppress(OSError):
-            socket.socket.shutdown(self._socket, socket.SHUT_RDWR)
+    def loss(self) -> SessionLost:
+        self._is_loss_known = True
+        return SessionLost(self.lost)
 
-    def close(self, reason: str) -> None:
-        self._lose(reason)
-        if self._reader.is_alive() and self._reader is not threading.current_thread():
-            self._reader.join(_CLOSING)
-            self._hang_up()
-            self._reader.join(_CLOSING)
-
-    def disown(self) -> None:
-        """For a forked child, which has the parent's socket but none of its threads."""
-        self._lock = threading.RLock()
-        self.lost = "this session belongs to the parent process; call tw.connect() in the child"
-        self._socket.close()
-
-    def _write(self) -> None:
-        try:
-            self._sender.work(when_idle=self._release)
-        except OSError as error:
-            self._lose(f"the connection to the server was lost: {error}")
-            self._hang_up()
-
-    def _receive(self) -> str:
-        """Returns why the stream ended."""
-        parser = websocket.Parser(frames.MAX_FRAME_BYTES)
-        limit = None
-        while count := self._socket.recv_into(parser.space()[:limit]):
-            self.bytes_received += count
-            for opcode, payload in parser.messages(count):
-                if opcode == websocket.BINARY:
-                    for reply in frames.decode_replies(payload):
-                        self._handle(reply)
-                elif opcode == websocket.PING:
-                    with self._lock:
-                        self._sender.control(
-                            websocket.control(websocket.PONG, bytes(payload), True)
-                        )
-                elif opcode == websocket.CLOSE:
-                    return bytes(payload[2:]).decode(errors="replace") or "the server closed it"
-            limit = _PEEK if self._read_in_place(parser) else None
-        return "the other end has gone"
+    def hides_a_loss(self) -> bool:
+        """Whether calls may have been lost with the session, and the user has not heard of it."""
+        return self._latest > self._synced and not self._is_loss_known
 
     def _sink(self, number: int) -> Sink | None:
         note = self._awaited.get(number)
         return note[3].sink if note and note[3] else None
 
-    def _read_in_place(self, parser: websocket.Parser) -> bool:
-        """If a chunk of a tensor has begun to arrive, read the rest straight into its array."""
-        start, missing = parser.arriving()
-        if not (found := frames.data_in(start, missing)) or not (sink := self._sink(found[0])):
-            return False
-        room = sink(len(found[1]) + missing)
-        room[: len(found[1])], room = found[1], room[len(found[1]) :]
-        while room and (count := self._socket.recv_into(room)):
-            room = room[count:]
-        self.bytes_received += missing - len(room)
-        parser.skip()
-        return True
-
-    def _read(self) -> None:
-        try:
-            cause = self._receive()
-        except Exception as error:
-            cause = str(error)
-        self._lose(f"the connection to the server was lost: {cause}")
+    def _after_the_end(self) -> None:
         for number in list(self._awaited):
             if pending := self._awaited.pop(number)[3]:
                 pending.settle(None, Failure(number, SessionLost.__name__, str(self.lost)))
-        self._hang_up()
-        self._writer.join()
-        self._socket.close()
 
     def _handle(self, reply: Reply) -> None:
-        if type(reply) is Data:
-            if sink := self._sink(reply.command):
-                sink(len(reply.data))[:] = reply.data
-        elif type(reply) is Done:
+        if type(reply) is Done:
             if (note := self._awaited.pop(reply.command, None)) and (pending := note[3]):
                 pending.settle(reply.value, None)
         elif type(reply) is Failed:

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import json
+import secrets
 import socket
 import ssl
+import time
 from urllib.parse import urlsplit
 
 from websockets.client import ClientProtocol
@@ -11,11 +15,12 @@ from websockets.exceptions import InvalidStatus, WebSocketException
 from websockets.typing import Subprotocol
 from websockets.uri import parse_uri
 
-from tapewire.errors import InvalidValue, Unauthenticated, Unavailable, quote
+from tapewire import errors
+from tapewire.errors import Error, InvalidValue, Unauthenticated, Unavailable, quote
 from tapewire.wire import frames, websocket
 from tapewire.wire.replies import Welcome
 
-_TIMEOUT = 10.0
+_TIMEOUT, _FIRST_ATTEMPTS = 10.0, 8
 _SCHEMES = {"http": "ws", "https": "wss", "ws": "ws", "wss": "wss"}
 
 
@@ -29,17 +34,20 @@ def _stream_url(url: str) -> str:
     raise InvalidValue(f"a server's URL looks like http://host:8470, not {quote(url)}")
 
 
-def _shake_hands(link: socket.socket, protocol: ClientProtocol, token: str | None) -> Welcome:
+class Cut(Unavailable):
+    """The network failed, and may work again."""
+
+
+def _shake_hands(link: socket.socket, protocol: ClientProtocol, headers: dict[str, str]) -> Welcome:
     """It reads a byte at a time, so that all that follows the welcome stays in the socket."""
 
     def receive(into: memoryview) -> memoryview:
         if not link.recv_into(into, 1):
-            raise ValueError("it closed the connection")
+            raise ConnectionResetError("it closed the connection")
         return into[:1]
 
     request = protocol.connect()
-    if token:
-        request.headers["Authorization"] = f"Bearer {token}"
+    request.headers.update(headers)
     protocol.send_request(request)
     link.sendall(b"".join(protocol.data_to_send()))
     parser = websocket.Parser(frames.CHUNK_BYTES)
@@ -58,27 +66,53 @@ def _shake_hands(link: socket.socket, protocol: ClientProtocol, token: str | Non
     raise ValueError("it is not a Tapewire server")
 
 
-def dial(url: str, token: str | None) -> tuple[socket.socket, Welcome]:
-    """A blocking socket, on which the next bytes start a WebSocket frame."""
-    if token and not all("!" <= x <= "~" for x in token):
-        raise Unauthenticated("a token is printable ASCII without spaces")
-    address, link = _stream_url(url), None
-    try:
-        uri = parse_uri(address)
-        link = socket.create_connection((uri.host, uri.port), _TIMEOUT)
-        link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
-        if uri.secure:
-            link = ssl.create_default_context().wrap_socket(link, server_hostname=uri.host)
-        protocol = ClientProtocol(uri, subprotocols=[Subprotocol(frames.PROTOCOL)])
-        welcome = _shake_hands(link, protocol, token)
-        link.settimeout(None)
+class Dialer:
+    """Opens one session's connections: blocking sockets, whose next bytes start a frame."""
+
+    def __init__(self, url: str, token: str | None) -> None:
+        if token and not all("!" <= x <= "~" for x in token):
+            raise Unauthenticated("a token is printable ASCII without spaces")
+        self.url, self._address = url, _stream_url(url)
+        self._headers = {"Authorization": f"Bearer {token}"} if token else {}
+        self._key, self._attempts = secrets.token_hex(16), 0
+
+    def first(self) -> tuple[socket.socket, Welcome]:
+        """It tries again only if something answered, and the connection was then cut."""
+        while True:
+            try:
+                return self.dial(-1, _TIMEOUT)
+            except Cut as cut:
+                was_reset = isinstance(cut.__context__, ConnectionResetError | BrokenPipeError)
+                if not was_reset or self._attempts == _FIRST_ATTEMPTS:
+                    raise Unavailable(str(cut)) from None
+            time.sleep(0.01 * self._attempts)
+
+    def dial(self, received: int, timeout: float) -> tuple[socket.socket, Welcome]:
+        self._attempts += 1
+        session = {frames.SESSION_HEADER: f"{self._key} {self._attempts} {received}"}
+        with contextlib.ExitStack() as stack:
+            try:
+                uri = parse_uri(self._address)
+                link = stack.enter_context(socket.create_connection((uri.host, uri.port), timeout))
+                link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+                if uri.secure:
+                    context = ssl.create_default_context()
+                    link = stack.enter_context(context.wrap_socket(link, server_hostname=uri.host))
+                protocol = ClientProtocol(uri, subprotocols=[Subprotocol(frames.PROTOCOL)])
+                welcome = _shake_hands(link, protocol, self._headers | session)
+                link.settimeout(None)
+            except (OSError, ValueError, WebSocketException) as error:
+                raise self._explain(error) from None
+            stack.pop_all()
         return link, welcome
-    except (OSError, ValueError, WebSocketException) as error:
-        if link is not None:
-            link.close()
-        if isinstance(error, InvalidStatus) and error.response.status_code == 401:
-            fault = (
-                "refused the token" if token else "needs a token: pass one, or set TAPEWIRE_TOKEN"
-            )
-            raise Unauthenticated(f"the server at {url} {fault}") from None
-        raise Unavailable(f"cannot connect to {url}: {error}") from None
+
+    def _explain(self, error: Exception) -> Error:
+        """A server's refusal is final. Anything else may come from a proxy, or from the network."""
+        with contextlib.suppress(ValueError, LookupError, TypeError):
+            if isinstance(error, InvalidStatus):
+                fault = json.loads(error.response.body)["error"]
+                kind, message = errors.by_code(fault["code"]), fault["message"]
+                if kind is Unauthenticated and not self._headers:
+                    message = "it needs a token: pass one, or set TAPEWIRE_TOKEN"
+                return kind(f"the server at {self.url} refused: {message}")
+        return Cut(f"cannot connect to {self.url}: {error}")

@@ -6,14 +6,14 @@ import os
 import secrets
 import subprocess
 import sys
-import threading
 
+from tapewire import forks
 from tapewire.errors import Unavailable
 
 
 class Embedded:
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = forks.lock()
         self._process: subprocess.Popen[bytes] | None = None
         self._address = ("", "")
         self._inherited: list[subprocess.Popen[bytes]] = []
@@ -54,7 +54,6 @@ class Embedded:
 
     def disown(self) -> None:
         """For a forked child, which must leave its parent's server alone."""
-        self._lock = threading.Lock()
         if self._process is not None:
             self._inherited.append(self._process)  # dropping it would warn that it still runs
             self._process = None

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import threading
 from typing import NamedTuple
 
-from tapewire import errors
+from tapewire import errors, forks
 from tapewire.lru import Lru
 
 _MAX_KEPT = 10_000
@@ -29,7 +28,7 @@ class Failures:
     """
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = forks.lock()
         self._unraised: dict[int, Failure] = {}
         self._raised_at: Lru[int, int] = Lru(_MAX_KEPT)
         self._uncounted = 0

@@ -6,20 +6,21 @@ import atexit
 import contextlib
 import os
 import sys
-import threading
 import weakref
 from collections.abc import MutableMapping
 from typing import Any, Literal
 
-from tapewire.errors import Error, NotFound, ResourceExhausted, quote
+from tapewire import forks
+from tapewire.errors import Error, NotFound, quote
+from tapewire.ir import limits
 from tapewire.ir.definition import Definition
+from tapewire.ir.graph import check_name
 from tapewire.lru import Lru
 from tapewire.remote.channel import Channel
-from tapewire.remote.dial import dial
+from tapewire.remote.dial import Dialer
 from tapewire.remote.embedded import Embedded
 from tapewire.remote.transfers import Handle
 from tapewire.wire import commands as c
-from tapewire.wire.frames import MAX_FRAME_BYTES
 
 Names = list[str]
 
@@ -27,42 +28,43 @@ Names = list[str]
 class Session:
     """A connection to a server, and the tensors that live there for it. `tw.connect` makes one.
 
-    Threads may share it. As a context manager, it closes on exit.
+    It outlasts a cut connection, and threads may share it. As a context manager, it closes on exit.
     """
 
-    def __init__(self, url: str, token: str | None) -> None:
-        socket, welcome = dial(url, token)
-        self._url, self._devices = url, welcome.devices
-        self._channel = Channel(socket)
+    def __init__(self, url: str, token: str | None, resumes: bool = True) -> None:
+        self._channel = Channel(Dialer(url, token), resumes)
+        self._url, self._devices = url, self._channel.welcome.devices
         self._functions: Lru[str, Handle] = Lru(1024)
         self._variables: MutableMapping[int, Any] = weakref.WeakValueDictionary()
 
     def devices(self) -> Names:
-        """The server's devices, such as `"gpu:0"`. The first is the default."""
+        """The server's devices, such as `"gpu:0"`. The first is this session's default."""
         return [*self._devices]
 
     def sync(self) -> None:
         """Wait for all calls so far, and raise the earliest error that has not been raised yet."""
-        self._channel.ask(c.Sync())
-        self._channel.raise_unraised()
+        self._channel.sync(c.Sync())
 
     def cancel(self) -> None:
         """Call off the calls and feed waits that have not finished. They raise `Cancelled`."""
         self._channel.cancel()
 
-    def list(self, kind: Literal["functions", "variables", "feeds"]) -> Names:
-        """The ids of the server's functions, or the names of its variables or feeds."""
+    def list(self, kind: Literal["functions", "variables", "feeds", "checkpoints"]) -> Names:
+        """The ids of the token's functions, or the names of its variables, feeds or checkpoints."""
         if kind == "functions":  # they are registered in their turn
             self._channel.ask(c.Sync())
         names: Names = self._channel.ask(c.List(str(kind)))
         return names
 
+    def delete_checkpoint(self, name: str) -> None:
+        """Remove what `tw.save` stored under this name."""
+        self._channel.ask(c.DeleteCheckpoint(check_name(name, "a checkpoint's name")))
+
     def stats(self) -> dict[str, int]:
         """Sync, then count this session's `live_tensors`, `live_bytes`, `peak_bytes`, `tapes`,
         `fused_kernels_run`, `bytes_sent` and `bytes_received`."""
         channel = self._channel
-        stats = channel.ask(c.Stats())
-        channel.raise_unraised()
+        stats = channel.sync(c.Stats())
         return {**stats, "bytes_sent": channel.bytes_sent, "bytes_received": channel.bytes_received}
 
     def close(self) -> None:
@@ -73,8 +75,10 @@ class Session:
             _open.remove(self)
         try:
             if self._channel.lost is None:
-                self._channel.ask(c.Sync(closing=True))
+                self._channel.sync(c.Sync(closing=True))
             self._channel.raise_unraised()
+            if self._channel.hides_a_loss():
+                raise self._channel.loss()
         finally:
             self._channel.close("this session has been closed")
 
@@ -86,13 +90,17 @@ class Session:
             self.close()
             return
         if isinstance(error, KeyboardInterrupt):
-            self.cancel()
+            self._interrupt()
         try:
             self.close()
-        except (
-            Error
-        ) as unraised:  # it must neither replace the exception on its way out, nor be lost
+        except Error as unraised:  # it must neither replace the other exception, nor be lost
             error.add_note(f"A call had also failed: {type(unraised).__name__}: {unraised}")
+
+    def _interrupt(self) -> None:
+        """After Ctrl-C, neither an endless loop nor a cut connection may hold up the exit."""
+        self.cancel()
+        if self._channel.is_cut:
+            self._channel.close("it was interrupted while its connection was cut")
 
     def __repr__(self) -> str:
         return f"<Session {self._url}{' (closed)' if self._channel.lost else ''}>"
@@ -106,14 +114,13 @@ class Session:
         handle = self._functions.get(definition.id)
         if handle is None:
             handle, text = Handle(self._channel), definition.to_json()
-            if len(text) > (limit := MAX_FRAME_BYTES * 7 // 8):
-                raise ResourceExhausted(f"the def is {len(text):,} bytes; the limit is {limit:,}")
+            limits.check_def_size(len(text))
             self._channel.send(c.Register(handle.name, text))
             self._functions.put(definition.id, handle)
         return handle
 
 
-_lock = threading.RLock()
+_lock = forks.lock()
 _open: list[Session] = []  # the last is the default
 _embedded = Embedded()
 
@@ -126,7 +133,7 @@ def connect(url: str | None = None, *, token: str | None = None) -> Session:
     """
     url = url or os.environ.get("TAPEWIRE_URL")
     address = (url, token or os.environ.get("TAPEWIRE_TOKEN")) if url else _embedded.address()
-    session = Session(*address)
+    session = Session(*address, resumes=bool(url))
     with _lock:
         _open.append(session)
     return session
@@ -143,17 +150,14 @@ def _close_all() -> None:
         stack.callback(_embedded.stop)
         for session in _open:
             if isinstance(getattr(sys, "last_value", None), KeyboardInterrupt):
-                session.cancel()  # a loop that never ends must not hold up the exit
+                session._interrupt()
             stack.callback(session.close)
 
 
 def _disown_all() -> None:
-    global _lock
-    _lock = threading.RLock()
     _embedded.disown()
     while _open:
         _open.pop()._channel.disown()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_disown_all)
+forks.in_child(_disown_all)

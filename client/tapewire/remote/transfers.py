@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import itertools
 import math
+import os
 from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -21,7 +23,12 @@ from tapewire.wire.frames import CHUNK_BYTES
 _numbers = itertools.count()
 _MAX_INLINE = 4 * CHUNK_BYTES  # in one command
 _SMALL = 8192  # bytes that are quicker to copy than to view
-_completer = ThreadPoolExecutor(8, "tapewire-future")  # a future's callbacks may wait for replies
+
+
+@cache
+def _completer(process: int) -> ThreadPoolExecutor:
+    """A future's callbacks may wait for replies. A forked child needs threads of its own."""
+    return ThreadPoolExecutor(8, "tapewire-future")
 
 
 class Handle:
@@ -112,7 +119,7 @@ class ReadFuture(Future[HostArray]):
 
     def _hand_over(self, pending: Pending) -> None:
         try:
-            _completer.submit(self._complete)
+            _completer(os.getpid()).submit(self._complete)
         except RuntimeError:  # the interpreter is exiting
             self._complete()
 

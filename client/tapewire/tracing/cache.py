@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Hashable, Sequence
 from typing import Any
 
+from tapewire import forks
 from tapewire.core.keys import static_key
 from tapewire.host.guards import Alive, first_broken
 from tapewire.ir.types import TensorType
@@ -21,7 +21,7 @@ class Cache:
     def __init__(self) -> None:
         self.count = 0
         self.warned: set[str] = set()
-        self._lock = threading.Lock()
+        self._lock = forks.lock()
         self._entries: Lru[Hashable, tuple[Entry, ...]] = Lru(_MAX_KEYS)
         self._scalars: Lru[str, object] = Lru(4096)  # by label: a value's key, or _CHANGING
         self._last: dict[str, Hashable] = {}  # by label: the latest trace's keys

@@ -43,7 +43,7 @@ class Put(Struct, array_like=True, frozen=True):
     outputs: tuple[int, ...]
 
 
-# The main lane. Any may fail. Only Sync, Stats, named variables and a Call that asks get a reply.
+# The main lane. Any may fail. Sync, Stats, checkpoints, named variables and a Call that asks reply.
 
 
 class Register(Message):
@@ -96,6 +96,27 @@ class OpenVariable(Message):
 
 class DeleteVariable(Message):
     handle: str
+
+
+class Save(Message):
+    name: str
+    handles: dict[str, str]  # by the tensor's name in the file
+
+
+class Restore(Message):
+    name: str
+    handles: dict[str, str]
+
+
+class Load(Message):
+    """Replies with a new handle for each tensor of the checkpoint."""
+
+    name: str
+    device: str
+
+
+class DeleteCheckpoint(Message):
+    name: str
 
 
 class Sync(Message):
@@ -197,5 +218,5 @@ class EndFill(Message):
 Command = (
     Register | Call | OpenTape | Watch | Gradient | OpenVariable | DeleteVariable | Sync | Stats
     | Upload | Chunk | Release | Read | Cancel | List | OpenFeed | Enqueue | Dequeue | FeedControl
-    | BeginFill | EndFill
+    | BeginFill | EndFill | Save | Restore | Load | DeleteCheckpoint
 )  # fmt: skip

@@ -30,13 +30,20 @@ WINDOW = 32 * 1024 * 1024
 An upload takes credit but never waits for it, since it may be what a waiting call needs.
 """
 
+RECEIPT_BYTES = 1024 * 1024
+"""Each end keeps its frames until the other has said that they came, and says so this often."""
+FRAME_OVERHEAD = 256  # what a kept frame counts for, beyond its bytes
+SESSION_HEADER = "Tapewire-Session"
+"""In the handshake: the client's secret for its session, the number of this attempt to connect, and
+how many frames it has received, which is -1 until it has been welcomed."""
+
 _COMMAND_COST = 4096
 # MessagePack, with fields of a fixed width.
-_START = struct.Struct("!BBQBI")
+_START = struct.Struct("!BBQBQBI")
 _DATA, _DATA_TAG = struct.Struct("!8sQBI"), b"\x91\x93\xa4Data\xcf"
 
 encode = msgspec.msgpack.Encoder().encode
-_commands = msgspec.msgpack.Decoder(tuple[int, list[Command]])
+_commands = msgspec.msgpack.Decoder(tuple[int, int, list[Command]])
 _replies = msgspec.msgpack.Decoder(list[Reply])
 
 
@@ -66,12 +73,18 @@ def cost(command: Command) -> int:
     return min(_COMMAND_COST + size, WINDOW // 4)
 
 
-def start_of_commands(first: int, count: int) -> bytes:
-    """What makes a frame of `count` encoded commands: it is the pair (first, commands).
+def heartbeat(lease: float) -> float:
+    """Seconds between signs of life."""
+    return min(1.0, lease / 20)
 
-    Commands are numbered from 0; `first` is the number of this frame's first.
+
+def start_of_commands(first: int, received: int, count: int) -> bytes:
+    """What makes a frame of `count` encoded commands: it is (first, received, commands).
+
+    Commands are numbered from 0; `first` is the number of this frame's first. `received` counts
+    the server's frames so far, without its welcomes.
     """
-    return _START.pack(0x92, 0xCF, first, 0xDD, count)
+    return _START.pack(0x93, 0xCF, first, 0xCF, received, 0xDD, count)
 
 
 def start_of_data(command: int, size: int) -> bytes:
@@ -88,7 +101,7 @@ def data_in(start: memoryview, missing: int) -> tuple[int, memoryview] | None:
     return None
 
 
-def decode_commands(frame: bytes | memoryview) -> tuple[int, list[Command]]:
+def decode_commands(frame: bytes | memoryview) -> tuple[int, int, list[Command]]:
     """Their tensors' data are views of the frame."""
     try:
         return _commands.decode(frame)

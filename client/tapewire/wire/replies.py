@@ -9,10 +9,18 @@ from tapewire.wire.commands import Message
 
 
 class Welcome(Message):
-    """The first message on a stream."""
+    """The first message on each connection. The client goes on from the command `expected`."""
 
     session: str
-    devices: list[str]
+    devices: list[str]  # the session's default first
+    lease: float  # seconds for which the session outlasts a connection
+    expected: int
+
+
+class Received(Message):
+    """All commands before `expected` have come. It is also a sign of life."""
+
+    expected: int
 
 
 class Done(Message):
@@ -56,4 +64,4 @@ class Ack(Message):
     credit: int
 
 
-Reply = Welcome | Done | Data | Failed | Printed | Ack
+Reply = Welcome | Received | Done | Data | Failed | Printed | Ack

@@ -13,7 +13,8 @@ import numpy as np
 from tapewire.errors import InvalidValue
 
 CONTINUATION, BINARY, CLOSE, PING, PONG = 0, 2, 8, 9, 10
-NORMAL, PROTOCOL_ERROR = 1000, 1002
+PROTOCOL_ERROR = 1002
+ENDED = 4000  # the session is over; after any other close, such as a proxy's, it may resume
 _FINAL = _MASKED = 0x80
 _LONGEST_HEADER, _LONGEST_CONTROL = 14, 125
 _SMALL_BUFFER, _LARGE_BUFFER = 64 * 1024, 4 * 1024 * 1024
@@ -41,6 +42,10 @@ def control(opcode: int, payload: bytes, from_client: bool) -> bytes:
 def closing(code: int, reason: str, from_client: bool) -> bytes:
     payload = code.to_bytes(2) + reason.encode("ascii", "backslashreplace")
     return control(CLOSE, payload[:_LONGEST_CONTROL], from_client)
+
+
+def is_final(close_payload: memoryview) -> bool:
+    return int.from_bytes(close_payload[:2]) in (ENDED, PROTOCOL_ERROR)
 
 
 def _unmask(payload: memoryview, mask: memoryview) -> None:

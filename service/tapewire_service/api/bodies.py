@@ -11,12 +11,11 @@ from typing import Any, TypeVar
 from fastapi import Request, Response
 from fastapi.responses import StreamingResponse
 
-from tapewire.errors import Error, InvalidValue
-from tapewire.ir import literal
+from tapewire.errors import Error, InvalidValue, TooLarge
+from tapewire.ir import limits, literal
 from tapewire.ir.dtypes import DType, HostArray, raw
 from tapewire.wire import npy
 from tapewire.wire.frames import CHUNK_BYTES
-from tapewire_service.api.errors import TooLarge
 from tapewire_service.devices.base import Device
 from tapewire_service.runtime.memory import Buffer, Meter
 from tapewire_service.runtime.transfers import Intake, chunks
@@ -27,14 +26,15 @@ MAX_JSON_BYTES = 64 * 1024 * 1024
 _SMALL = 64 * 1024  # the event loop may handle this much itself
 
 
-async def collect(stream: AsyncIterator[bytes], start: bytes = b"") -> bytes:
+async def collect(request: Request, stream: AsyncIterator[bytes], start: bytes = b"") -> bytes:
     parts, size = [start], len(start)
-    async for part in stream:
+    announced = int(request.headers.get("content-length", 0))
+    while max(size, announced) <= MAX_JSON_BYTES:
+        if (part := await anext(stream, None)) is None:
+            return b"".join(parts)
         parts.append(part)
         size += len(part)
-        if size > MAX_JSON_BYTES:
-            raise TooLarge(f"a JSON body is at most {MAX_JSON_BYTES} bytes; PUT a tensor as {NPY}")
-    return b"".join(parts)
+    raise TooLarge(f"a JSON body is at most {MAX_JSON_BYTES:,} bytes; PUT a tensor as {NPY}")
 
 
 async def sized(size: int, work: Callable[[], T]) -> T:
@@ -43,6 +43,7 @@ async def sized(size: int, work: Callable[[], T]) -> T:
 
 def parse(body: bytes) -> Any:
     """`json` finds the encoding itself, byte-order marks included."""
+    limits.check_containers(body)
     try:
         return json.loads(body)
     except (ValueError, RecursionError) as error:
@@ -64,7 +65,7 @@ async def receive(
     while len(start) < len(npy.MAGIC) and (part := await anext(stream, b"")):
         start += part
     if not start.startswith(npy.MAGIC) and NPY not in request.headers.get("content-type", ""):
-        body = await collect(stream, start)
+        body = await collect(request, stream, start)
         return await sized(
             len(body), lambda: decode(parse(body), "the tensor", dtype, device, meter)
         )

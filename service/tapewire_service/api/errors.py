@@ -13,21 +13,18 @@ from starlette.requests import ClientDisconnect
 from tapewire import errors
 from tapewire_service.runtime.promise import detached
 
-
-class TooLarge(errors.ResourceExhausted):
-    """A body past its limit."""
-
-
 _STATUS: dict[type[Exception], int] = {
     errors.InvalidArgument: 400,
     errors.NumericsError: 400,
     errors.Unauthenticated: 401,
+    errors.Forbidden: 403,
     errors.NotFound: 404,
+    errors.SessionLost: 404,
     errors.DeadlineExceeded: 408,
     errors.Conflict: 409,
     errors.FeedClosed: 409,
     errors.Cancelled: 409,
-    TooLarge: 413,
+    errors.TooLarge: 413,
     errors.ResourceExhausted: 429,
     errors.Unavailable: 503,
 }

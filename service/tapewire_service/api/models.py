@@ -141,6 +141,18 @@ class SessionStats(SessionInfo):
     peak_bytes: int
     fused_kernels_run: int
     tapes: int
+    token: str
+    """The name of the token that opened it."""
+    carrier: Literal["http", "stream"]
+    device: str
+    idle_ms: int
+    """For a stream, how long its connection has been cut."""
+    pending: int
+    """Its commands that have not finished."""
+
+
+class SessionList(Model):
+    sessions: list[SessionStats]
 
 
 class TensorList(Model):
@@ -200,6 +212,10 @@ class FeedList(Model):
     feeds: list[FeedInfo]
 
 
+class FeedsByNamespace(Model):
+    namespaces: dict[str, list[FeedInfo]]
+
+
 class EnqueueRequest(Model):
     tensors: list[SkipValidation[Given | Handle | VariableRef]]
     session: str | None = None
@@ -229,24 +245,79 @@ class VariableList(Model):
     variables: list[VariableInfo]
 
 
+class CheckpointInfo(Model):
+    name: str
+    bytes: int
+    saved_at: float
+    """Seconds since 1970."""
+
+
+class CheckpointList(Model):
+    checkpoints: list[CheckpointInfo]
+
+
+class SaveRequest(Model):
+    tensors: dict[str, SkipValidation[Tensor | Handle | VariableRef]] = Field(min_length=1)
+    session: str | None = None
+
+
+class RestoreRequest(Model):
+    variables: dict[str, str]
+    """From a tensor's name in the checkpoint to a variable's."""
+
+
+class LoadRequest(Model):
+    session: str
+    device: str | None = None
+
+
+class LoadReply(Model):
+    tensors: dict[str, Kept]
+
+
 class DeviceInfo(Model):
     name: str
     description: str
     kernels: Literal["c", "cuda", "numpy"]
     memory_bytes: int
+    used_bytes: int
+    sessions: int
+    """Those whose default it is."""
 
 
 class DeviceList(Model):
     devices: list[DeviceInfo]
 
 
+class TokenInfo(Model):
+    name: str
+    namespace: str
+    scope: Literal["call", "full", "admin"]
+    memory: int | None
+    disk: int | None
+    sessions: int
+    seconds: float | None
+
+
+class ServerStatus(DeviceList):
+    version: str
+    uptime_ms: int
+    token: TokenInfo
+    namespaces: dict[str, dict[str, int]]
+    """The same counts as the metrics have."""
+
+
 class Status(Model):
     status: Literal["ok"]
 
 
+BYTES = "application/octet-stream"
+_BINARY = {"schema": {"type": "string", "format": "binary"}}
+FILE_BODY: dict[str, Any] = {"requestBody": {"required": True, "content": {BYTES: _BINARY}}}
+FILE_REPLY: dict[int | str, dict[str, Any]] = {200: {"content": {BYTES: _BINARY}}}
 _SCHEMAS = {
     "application/json": {"schema": {"$ref": "#/components/schemas/Tensor"}},
-    "application/x-npy": {"schema": {"type": "string", "format": "binary"}},
+    "application/x-npy": _BINARY,
 }
 TENSOR_BODY: dict[str, Any] = {"requestBody": {"required": True, "content": _SCHEMAS}}
 TENSOR_REPLY: dict[int | str, dict[str, Any]] = {200: {"content": _SCHEMAS}}

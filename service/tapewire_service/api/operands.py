@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from tapewire.errors import InvalidValue, quote
@@ -12,35 +12,47 @@ from tapewire_service.api.models import VariableRef
 from tapewire_service.devices.base import Device
 from tapewire_service.runtime.calls import Operand
 from tapewire_service.runtime.session import Session, expect
-from tapewire_service.runtime.state import Runtime
 from tapewire_service.runtime.tapes import Tape, Value
+from tapewire_service.runtime.tenant import Tenant
 
 
 class Operands:
     """Names are looked up at once, on the event loop. Tensors are decoded later, off it."""
 
-    def __init__(self, runtime: Runtime, session: Session) -> None:
-        self._runtime, self._session = runtime, session
+    def __init__(self, tenant: Tenant, session: Session) -> None:
+        self._tenant, self._session = tenant, session
 
     def named(self, name: str | VariableRef) -> Operand:
         if isinstance(name, VariableRef):
-            return self._runtime.variables.get(name.variable)
+            return self._tenant.variables.get(name.variable)
         return expect(self._session.find(name).get(), Value)
 
     def tape(self, key: str) -> Tape:
         return expect(self._session.find(key, "tape").get(), Tape)
 
-    def given(
-        self, data: Any, label: str, dtype: DType | None, device: Device
-    ) -> Callable[[], Operand]:
+    def _referred(self, data: Any, label: str) -> Operand | None:
         kind = next((k for k in ("handle", "variable") if isinstance(data, dict) and k in data), "")
         if not kind:
-            return lambda: Value(bodies.decode(data, label, dtype, device, self._session.meter))
+            return None
         # A kept output may be passed back as it came, with its dtype and shape.
         if not isinstance(data[kind], str) or data.keys() - {kind, "dtype", "shape"}:
             raise InvalidValue(f'{label} should be {{"{kind}": name}}, not {quote(data)}')
-        found = self.named(data[kind] if kind == "handle" else VariableRef(variable=data[kind]))
-        return lambda: found
+        return self.named(data[kind] if kind == "handle" else VariableRef(variable=data[kind]))
+
+    def device(self, name: str | None, inputs: Iterable[Any]) -> Device:
+        """The one named, else that of the first input that is on one, else the session's."""
+        if name is not None:
+            return self._tenant.device(name)
+        for data in inputs:
+            if found := self._referred(data, "an input"):
+                return found.buffer.device if isinstance(found, Value) else found.device
+        return self._session.device
+
+    def given(
+        self, data: Any, label: str, dtype: DType | None, device: Device
+    ) -> Callable[[], Operand]:
+        found, meter = self._referred(data, label), self._session.meter
+        return lambda: found or Value(bodies.decode(data, label, dtype, device, meter))
 
     def result(self, value: Value, keep: bool) -> Any:
         """What `bodies.reply` takes."""

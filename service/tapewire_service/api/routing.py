@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine
 from functools import partial
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 from fastapi import APIRouter, Depends, Query, Request, Response
 from fastapi.routing import APIRoute
@@ -14,10 +14,14 @@ from starlette.requests import HTTPConnection
 from tapewire.errors import Cancelled
 from tapewire_service.api import bodies
 from tapewire_service.api.errors import respond
+from tapewire_service.api.idempotency import Replies
 from tapewire_service.api.models import ErrorReply
 from tapewire_service.runtime.feeding import seconds
 from tapewire_service.runtime.state import Runtime
+from tapewire_service.runtime.tenant import Tenant
+from tapewire_service.store.tokens import Scope
 
+T = TypeVar("T")
 Handler = Callable[[Request], Awaitable[Response]]
 
 
@@ -53,6 +57,15 @@ async def _while_connected(handler: Handler, request: Request) -> Response | Non
     return respond(error) if isinstance(error, Exception) else work.result()
 
 
+async def to_the_end(work: Awaitable[T]) -> T:
+    """For what follows a request's effect: its reply must be there if the client asks again."""
+    task = asyncio.ensure_future(work)
+    try:
+        return await asyncio.shield(task)
+    except asyncio.CancelledError:
+        return await task
+
+
 class Route(APIRoute):
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handler = super().get_route_handler()
@@ -60,13 +73,15 @@ class Route(APIRoute):
         async def serve(request: Request) -> Response | None:
             if request.method != "POST" and self.body_field is None:
                 return await handler(request)
-            body = await bodies.collect(request.stream())
+            body = await bodies.collect(request, request.stream())
             body = body if body.strip() else b""
             parsed = await bodies.sized(len(body), partial(bodies.parse, body or b"null"))
             run = partial(_while_connected, handler, _Read(request, body, parsed))
             if request.method == "POST" and "idempotency-key" in request.headers:
-                response: Response | None = await request.app.state.replies.once(request, body, run)
-                return response
+                replies: Replies = request.app.state.replies.setdefault(
+                    request.state.tenant, Replies()
+                )
+                return await replies.once(request, body, run)
             return await run()
 
         async def route(request: Request) -> Response:
@@ -88,6 +103,15 @@ async def _runtime(connection: HTTPConnection) -> Runtime:
     return runtime
 
 
+def _tenant(scope: Scope) -> Any:
+    async def find(request: Request) -> Tenant:
+        tenant: Tenant = request.state.tenant
+        tenant.require(scope)
+        return tenant
+
+    return Depends(find)
+
+
 async def _timeout(
     timeout_ms: Annotated[
         float | None, Query(ge=0, description="How long to wait on a feed; by default, for ever.")
@@ -97,4 +121,7 @@ async def _timeout(
 
 
 Server = Annotated[Runtime, Depends(_runtime)]
+Caller = Annotated[Tenant, _tenant("call")]
+Member = Annotated[Tenant, _tenant("full")]
+Admin = Annotated[Tenant, _tenant("admin")]
 Timeout = Annotated[float | None, Depends(_timeout)]

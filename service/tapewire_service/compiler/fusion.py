@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from tapewire.ir.graph import Graph, Node
+from tapewire.ir.limits import check_progress
 from tapewire_service.compiler.draft import size_of
 from tapewire_service.compiler.layout import Access, Layout, is_view
 from tapewire_service.compiler.reductions import reduction_of
@@ -171,6 +172,7 @@ def fuse(
     """
     fuser = _Fuser(graph, layouts, fusable)
     for place in reversed(range(len(graph.nodes))):
+        check_progress()
         fuser.add(graph.nodes[place], place)
     for place in sorted(fuser.steps):
         if isinstance(region := fuser.steps[place], Region):

@@ -12,8 +12,9 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from tapewire.errors import Error
-from tapewire.ir.control import LOOPS, NESTING, Loop
+from tapewire.ir.control import LOOPS, NESTING, Loop, is_stack
 from tapewire.ir.graph import Graph, Node
+from tapewire.ir.limits import check_progress
 from tapewire.ir.specialize import specialize
 from tapewire.ir.types import TensorType
 from tapewire_service.compiler import control
@@ -35,6 +36,7 @@ from tapewire_service.kernels.table import check_exponent
 from tapewire_service.kernels.updates import IN_PLACE, undoing
 
 _ORIGINS = "origins"  # in a plan's namespace: the def's node for each line of the source
+_CHECKED_BYTES = 4 << 20  # of work, after which a plan may be cancelled, or give another its turn
 
 
 @dataclass(frozen=True)
@@ -280,11 +282,23 @@ class _Writer:
             for j, x in enumerate(outputs)
         ]
 
+    def _weight(self, step: Step) -> int:
+        """Roughly the bytes that it goes through."""
+        is_free = isinstance(step, Node) and is_view(step.outputs[0], self._layouts)
+        types = self._graph.types_of(() if is_free else reads_of(step))
+        return sum(x.nbytes for x in types if not is_stack(x))
+
     def plan(self, owned: int | None, finale: Finale | None = None) -> Plan:
         graph, launches, steps = self._graph, self._schedule.launches, self._schedule.steps
         launchers = dict(zip(launches, self._backend.launchers(launches), strict=True))
         last = finale.launches if finale else []
+        unchecked = 0
         for step in steps[: len(steps) - len(last)]:
+            check_progress()
+            if unchecked >= _CHECKED_BYTES:
+                unchecked = 0
+                self._lines.append(_Line("boss.check()", [], [], None))
+            unchecked += self._weight(step)
             self._step(step, launchers)
         results = []
         for j, (name, is_copied) in enumerate(

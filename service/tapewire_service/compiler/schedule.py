@@ -9,6 +9,7 @@ from typing import NamedTuple
 from tapewire.ir.control import NESTING, is_stack
 from tapewire.ir.elementwise import POINTWISE
 from tapewire.ir.graph import Graph, Node
+from tapewire.ir.limits import check_progress
 from tapewire.ir.types import TensorType
 from tapewire_service.compiler.draft import size_of
 from tapewire_service.compiler.expressions import NOT_IN_NUMPY
@@ -127,6 +128,7 @@ def schedule(graph: Graph, policy: Policy) -> Schedule:
     result = Schedule(Graph(graph.inputs, graph.nodes, graph.outputs, types), layouts, [])
     steps: list[Step] = []
     for step in fused:
+        check_progress()
         if isinstance(step, Region) and step in worthy:
             steps += _finishing(lower(step, graph, layouts, sources, policy), result, types)
         elif isinstance(step, Region):

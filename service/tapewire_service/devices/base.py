@@ -17,6 +17,7 @@ from tapewire_service.compiler.kernel import Launch
 from tapewire_service.compiler.plan import Plan, compile_plan
 from tapewire_service.compiler.policy import Policy
 from tapewire_service.compiler.supervisor import Supervisor
+from tapewire_service.devices.turns import Turns
 from tapewire_service.kernels.table import KERNELS
 
 
@@ -27,12 +28,21 @@ class Device(ABC):
     description: str
     kernels: str
     """What runs elementwise work: "c", "cuda" or "numpy"."""
-    memory_bytes: int
     is_host: bool
     """Whether reading an array costs nothing and cannot wait."""
     xp: Any
     policy: Policy
     library: Mapping[str, Callable[..., Any]] = KERNELS
+
+    def __init__(self, memory_bytes: int, places: int) -> None:
+        """So many calls run on it at a time as there are `places`."""
+        self.memory_bytes, self.turns = memory_bytes, Turns(places)
+        self.used_bytes = self.reserved_bytes = self.sessions = 0
+        self.fault: str | None = None
+        """Why it can do nothing more until the process restarts."""
+
+    def pace(self) -> None:  # noqa: B027 (a host is never ahead of itself)
+        """Wait if the calling thread is far ahead of the device, whose queue others share."""
 
     @abstractmethod
     def active(self) -> AbstractContextManager[object]:

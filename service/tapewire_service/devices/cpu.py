@@ -53,22 +53,28 @@ def _storing_kernels() -> Iterator[None]:
         raise ResourceExhausted(f"the server cannot store a kernel: {error.strerror}") from error
 
 
-def _physical_memory() -> int:
+def _usable_memory() -> int:
+    """What the machine and the container have, less a tenth for all else."""
+    sizes = [1 << 62]
     with contextlib.suppress(AttributeError, ValueError):
-        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    return 1 << 62
+        sizes.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):
+        with contextlib.suppress(OSError, ValueError):
+            sizes.append(int(Path("/sys/fs/cgroup", name).read_text()))
+    return min(sizes) // 10 * 9
 
 
 class CpuDevice(Device):
     xp = np
     is_host = True
 
-    def __init__(self, index: int, kernel_cache: Path) -> None:
+    def __init__(self, index: int, kernel_cache: Path, siblings: int = 1) -> None:
+        """So many CPU devices divide the memory as there are `siblings`."""
+        super().__init__(_usable_memory() // siblings, places=max(usable_cores(), 2))
         self._native = native = _find_compiler(kernel_cache)
         self.name = f"cpu:{index}"
         self.description = f"{platform.machine()}, {usable_cores()} cores"
         self.kernels = "c" if native else "numpy"
-        self.memory_bytes = _physical_memory()
         fusable = POINTWISE - SCALAR_ON_CPU if native else frozenset()
         self.policy = Policy(fusable, min_elements=1024, min_alone=1 << 16)
         if native and native.has_blas:

@@ -17,7 +17,7 @@ from tapewire_service.devices.cuda.device import CudaDevice
 log = logging.getLogger(__name__)
 
 
-def _find_gpus() -> tuple[Any, int, str]:
+def find_gpus() -> tuple[Any, int, str]:
     """CuPy, the number of cards, and why there are no more."""
     try:
         cupy = importlib.import_module("cupy")
@@ -35,14 +35,15 @@ def open_devices(names: Sequence[str], kernel_cache: Path, gpu_memory: float) ->
         if not re.fullmatch(r"(cpu|gpu):(0|[1-9][0-9]{0,3})", name) or names.count(name) > 1:
             raise InvalidValue(f"devices are distinct names like cpu:0 or gpu:1, not {quote(name)}")
     wants_gpus = not names or any(name.startswith("gpu") for name in names)
-    cupy, count, reason = _find_gpus() if wants_gpus else (None, 0, "")
+    cupy, count, reason = find_gpus() if wants_gpus else (None, 0, "")
     if not names and not count:
         log.info("Using the CPU, because %s", reason)
     devices: list[Device] = []
+    siblings = sum(name.startswith("cpu") for name in names) or 1
     for name in names or [f"gpu:{i}" for i in range(count)] or ["cpu:0"]:
         index = int(name[4:])
         if name.startswith("cpu"):
-            devices.append(CpuDevice(index, kernel_cache))
+            devices.append(CpuDevice(index, kernel_cache, siblings))
         elif index < count:
             devices.append(CudaDevice(index, cupy, importlib.import_module("cupyx"), gpu_memory))
         else:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tapewire.errors import Cancelled, InvalidValue, quote
+from tapewire.errors import Cancelled, InvalidValue, Unavailable, quote
 from tapewire.ir.types import TensorType
 from tapewire_service.devices.base import Device
 from tapewire_service.runtime import variables
@@ -63,7 +63,7 @@ def run(call: Call, session: Session) -> list[Value]:
     try:
         results = _execute(call, inputs, session)
     except BaseException as error:
-        (feeds.give_back if isinstance(error, Cancelled) else feeds.commit)(claim)
+        (feeds.give_back if isinstance(error, Cancelled | Unavailable) else feeds.commit)(claim)
         raise
     feeds.commit(claim, [(f, Item(tuple(results[j].buffer for j in at))) for f, at in call.puts])
     return results

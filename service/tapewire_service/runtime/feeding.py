@@ -9,10 +9,13 @@ from collections.abc import AsyncIterator, Sequence
 import numpy as np
 
 from tapewire.errors import Cancelled, DeadlineExceeded, InvalidValue, quote
+from tapewire.ir.dtypes import HostArray
 from tapewire.ir.types import TensorType, check_shape
-from tapewire_service.runtime.feeds import Claim, Feed, Feeds, Item
+from tapewire_service.runtime.feeds import Claim, Claimant, Feed, Feeds, Item
 from tapewire_service.runtime.memory import Buffer, Meter
 from tapewire_service.runtime.promise import Signal, detached
+
+RECHECK = 0.1  # seconds between looks at a suspended claim whose time is up
 
 
 def timed_out(claim: Claim, timeout: float | None) -> DeadlineExceeded:
@@ -28,14 +31,24 @@ def seconds(timeout_ms: float | None) -> float | None:
     return None if timeout_ms is None or timeout_ms > 1e12 else timeout_ms / 1000
 
 
+async def _woken(signal: Signal, timeout: float | None) -> bool:
+    try:
+        async with asyncio.timeout(timeout):
+            await signal.wait()
+    except TimeoutError:
+        return False
+    return True
+
+
 async def _obtain(feeds: Feeds, claim: Claim, signal: Signal, timeout: float | None) -> None:
     feeds.file(claim)
     if not claim.decided:
         try:
-            async with asyncio.timeout(timeout):
-                await signal.wait()
-        except TimeoutError:
-            feeds.withdraw(claim, timed_out(claim, timeout))
+            is_woken = await _woken(signal, timeout)
+            while not is_woken and claim.is_suspended():
+                is_woken = await _woken(signal, RECHECK)
+            if not is_woken:
+                feeds.withdraw(claim, timed_out(claim, timeout))
         except asyncio.CancelledError:
             feeds.withdraw(claim, Cancelled())
             if claim.error is not None:
@@ -48,21 +61,29 @@ async def _obtain(feeds: Feeds, claim: Claim, signal: Signal, timeout: float | N
         raise detached(claim.error)
 
 
-async def enqueue(feeds: Feeds, feed: Feed, item: Item, timeout: float | None) -> None:
+async def enqueue(
+    feeds: Feeds, owner: Claimant, feed: Feed, item: Item, timeout: float | None
+) -> None:
     feed.check([x.type for x in item.buffers])
     signal = Signal()
-    await _obtain(feeds, Claim(signal.set, puts=[feed], item=item), signal, timeout)
+    await _obtain(feeds, Claim(signal.set, owner, puts=[feed], item=item), signal, timeout)
 
 
 @contextlib.asynccontextmanager
 async def dequeue(
-    feeds: Feeds, feed: Feed, count: int | None, partial: bool, timeout: float | None, meter: Meter
+    feeds: Feeds,
+    owner: Claimant,
+    feed: Feed,
+    count: int | None,
+    partial: bool,
+    timeout: float | None,
+    meter: Meter,
 ) -> AsyncIterator[Item]:
     """One item, or `count` of them stacked. They go back if the block fails."""
     if count is not None and not 1 <= count < 2**31:
         raise InvalidValue(f"cannot dequeue {count} items")
     signal = Signal()
-    claim = Claim(signal.set, takes={feed: count or 1}, partial=partial)
+    claim = Claim(signal.set, owner, takes={feed: count or 1}, partial=partial)
     await _obtain(feeds, claim, signal, timeout)
     try:
         items = claim.taken[feed]
@@ -73,10 +94,13 @@ async def dequeue(
 
 
 def unstack(stacked: Item, meter: Meter) -> list[Item]:
-    columns = [
-        [Buffer.from_host(np.array(row), x.device, meter) for row in x.device.to_host(x.array)]
-        for x in stacked.buffers
-    ]
+    """No quota refuses this, as the items would be lost."""
+
+    def row_of(x: Buffer, row: HostArray) -> Buffer:
+        type_ = TensorType(x.type.dtype, x.type.shape[1:])
+        return Buffer(x.device.from_host(np.array(row)), type_, x.device, meter)
+
+    columns = [[row_of(x, row) for row in x.device.to_host(x.array)] for x in stacked.buffers]
     return [Item(buffers, stacked.structure) for buffers in zip(*columns, strict=True)]
 
 

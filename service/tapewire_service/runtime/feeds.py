@@ -20,6 +20,7 @@ from tapewire.errors import (
     FeedClosed,
     InvalidValue,
     NotFound,
+    ResourceExhausted,
     Unavailable,
     quote,
 )
@@ -28,7 +29,7 @@ from tapewire.ir.graph import check_name
 from tapewire.ir.types import TensorType
 from tapewire_service.runtime.memory import Buffer
 
-DEFAULT_CAPACITY = 32
+DEFAULT_CAPACITY, MAX_FEEDS = 32, 10_000
 Spec = tuple[TensorType, ...]
 
 
@@ -112,6 +113,18 @@ class _Counts(dict[Feed, int]):
         return 0
 
 
+_NOTHING = _Counts(())
+
+
+@dataclass(eq=False)
+class Claimant:
+    """A session. While it is away it gets no items, since it may never come back for them."""
+
+    is_away: bool = False
+    dismissal: Error | None = None
+    waiting: set[Claim] = field(default_factory=set)
+
+
 class Claim:
     """Asks for so many items from each feed of `takes`, and a slot in each feed of `puts`.
 
@@ -122,19 +135,26 @@ class Claim:
     def __init__(
         self,
         wake: Callable[[], None],
+        owner: Claimant,
         takes: Iterable[Feed] | dict[Feed, int] = (),
         puts: Iterable[Feed] = (),
         item: Item | None = None,
         partial: bool = False,
     ) -> None:
-        self.wake, self.item, self.partial = wake, item, partial
+        self.wake, self.owner, self.item, self.partial = wake, owner, item, partial
         self.takes, self.puts = _Counts(takes), _Counts(puts)
         self.feeds = [*{**self.takes, **self.puts}]
         self.decided = False
         self.error: Error | None = None
         self.taken: dict[Feed, list[Item]] = {}
 
+    def is_suspended(self) -> bool:
+        """Then its timeout does not end it either."""
+        return self.owner.is_away and bool(self.takes)
+
     def _refusal(self) -> Error | None:
+        if self.owner.dismissal is not None:
+            return self.owner.dismissal
         for feed in self.feeds:
             if feed.deleted:
                 return NotFound(f"the feed {quote(feed.name)} has been deleted")
@@ -151,11 +171,14 @@ class Claim:
         return None
 
     def _fits(self) -> bool:
+        if self.is_suspended():
+            return False
         return all(len(feed.items) >= n or feed.ended for feed, n in self.takes.items()) and all(
             feed.room() + self.takes[feed] >= n for feed, n in self.puts.items()
         )
 
     def _decide(self, error: Error | None) -> None:
+        self.owner.waiting.discard(self)
         for feed in self.feeds:
             del feed.claims[self]
         if error is None:
@@ -167,6 +190,13 @@ class Claim:
                 else:
                     feed.items.append(self.item)
         self.error, self.item, self.decided = error, None, True
+
+    def _end(self) -> Iterable[Feed]:
+        """Returns the feeds in which it had slots. A second time, it does nothing."""
+        puts, self.puts, self.taken = self.puts, _NOTHING, {}
+        for feed, n in puts.items():
+            feed.reserved -= n
+        return puts
 
 
 class Feeds:
@@ -191,6 +221,8 @@ class Feeds:
         with self._lock:
             feed = self._named.get(name)
             if feed is None or (feed.ended and not feed.items):
+                if feed is None and len(self._named) >= MAX_FEEDS:
+                    raise ResourceExhausted(f"a namespace has at most {MAX_FEEDS:,} feeds")
                 feed = Feed(name, spec, structure, capacity or DEFAULT_CAPACITY, producers)
                 self._named[name] = feed
             asked = {"spec": spec, "capacity": capacity, "producers": producers}
@@ -201,6 +233,9 @@ class Feeds:
                     raise Conflict(f"the feed {quote(name)} has {clash}")
             feed.producers = feed.producers or producers
             return feed
+
+    def adopt(self, feed: Feed) -> None:
+        self._named[feed.name] = feed
 
     def get(self, name: str) -> Feed:
         feed = self._named.get(name)
@@ -226,6 +261,7 @@ class Feeds:
 
     def file(self, claim: Claim) -> None:
         with self._lock:
+            claim.owner.waiting.add(claim)
             for feed in claim.feeds:
                 feed.claims[claim] = None
                 feed.started |= feed in claim.puts
@@ -249,23 +285,30 @@ class Feeds:
                 claim._decide(error)
                 claim.wake()
 
+    def set_away(self, owner: Claimant, is_away: bool) -> None:
+        with self._lock:
+            owner.is_away = is_away
+            self._settle({feed for claim in owner.waiting for feed in claim.feeds})
+
+    def dismiss(self, owner: Claimant, error: Error) -> None:
+        """Refuse its claims, now and later."""
+        owner.dismissal = error
+        self.set_away(owner, False)
+
     def commit(self, claim: Claim, items: Iterable[tuple[Feed, Item]] = ()) -> None:
         """End a granted claim: what it took is consumed, and its slots get these items or none."""
         with self._lock:
             for feed, item in items:
                 if not feed.deleted:
                     feed.items.append(item)
-            for feed, n in claim.puts.items():
-                feed.reserved -= n
-            self._settle(claim.puts)
+            self._settle(claim._end())
 
     def give_back(self, claim: Claim) -> None:
         """End a granted claim as though it had never been made."""
         with self._lock:
             for feed, items in claim.taken.items():
                 feed.items.extendleft(reversed(items))
-            for feed, n in claim.puts.items():
-                feed.reserved -= n
+            claim._end()
             self._settle(claim.feeds)
 
     def put_back(self, feed: Feed, items: Sequence[Item]) -> None:
@@ -282,7 +325,7 @@ class Feeds:
     def finish(self, feed: Feed, counts: bool, failure: str | None) -> None:
         """A fill is over. The last that counts closes the feed; consumers hear of a failure."""
         with self._lock:
-            if not feed.closed:
+            if not feed.closed and not (failure and self._shut):  # a producer may go on later
                 feed.finished += counts
                 feed.failure = feed.failure or failure
                 feed.closed = feed.finished >= (feed.producers or 1)

@@ -1,47 +1,40 @@
-"""Registered defs, with the plans and the derivatives that are made from them on first need."""
+"""A def, with the plans and the derivatives that are made from it on first need."""
 
 from __future__ import annotations
 
-import hashlib
-import threading
-import weakref
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Sequence
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any
 
-from tapewire.errors import Error, NotFound, quote
+from tapewire.errors import Error, quote
 from tapewire.ir import types
 from tapewire.ir.connectivity import dependencies, members
 from tapewire.ir.control import graphs_of, walk
-from tapewire.ir.definition import Definition, from_json
+from tapewire.ir.definition import Definition, describe
 from tapewire.ir.graph import Graph
+from tapewire.ir.limits import COMPILE_SECONDS, compiling
 from tapewire.ir.ops import VIEWS
 from tapewire.ir.types import TensorType
 from tapewire.lru import Lru
 from tapewire_service.autodiff.reverse import expand
 from tapewire_service.autodiff.split import Split
 from tapewire_service.compiler.plan import Plan
-from tapewire_service.compiler.supervisor import Supervisor
 from tapewire_service.devices.base import Device
 from tapewire_service.kernels.updates import IN_PLACE
+from tapewire_service.runtime.execution import NO_LOAN, Loan, execute
 from tapewire_service.runtime.memory import Buffer, Meter
-from tapewire_service.runtime.promise import running
-
-
-class Loan(NamedTuple):
-    """The inputs that a call may change from its start, and how it asks for others at its end."""
-
-    borrowed: tuple[int, ...]
-    claim: Callable[[Sequence[int]], Collection[int]]
-
-
-NO_LOAN = Loan((), lambda positions: ())
 
 
 class Function:
-    def __init__(self, definition: Definition, source: str | None = None) -> None:
+    def __init__(
+        self,
+        definition: Definition,
+        source: str | None = None,
+        compile_seconds: float = COMPILE_SECONDS,
+    ) -> None:
         """A derived def has the id of the `source` to whose nodes its origins refer."""
-        self.definition, self.source = definition, source
+        self.definition, self.source, self.compile_seconds = definition, source, compile_seconds
+        self._expansion: Graph | None = None
         self.graph = definition._graph
         positions = {name: i for i, name in enumerate(self.graph.inputs)}
         self.updated = tuple(positions[name] for name in definition._updates)
@@ -55,11 +48,12 @@ class Function:
     def dependencies(self) -> tuple[int, ...]:
         return dependencies(self.graph)
 
-    @cached_property
     def _expanded(self) -> Graph:
-        graph = expand(self.graph)
-        outputs = (*graph.outputs, *self.definition._updates.values())
-        return Graph(graph.inputs, graph.nodes, outputs, graph.types)
+        if self._expansion is None:  # a cached property would make every function wait for this
+            graph = expand(self.graph)
+            outputs = (*graph.outputs, *self.definition._updates.values())
+            self._expansion = Graph(graph.inputs, graph.nodes, outputs, graph.types)
+        return self._expansion
 
     def bind(self, given: Sequence[TensorType | None]) -> dict[str, int]:
         """Check the inputs whose types are known, and return the dims that they bind."""
@@ -103,7 +97,8 @@ class Function:
     ) -> Plan:
         key = (device, borrowed, *given)
         if (plan := self._plans.get(key)) is None:
-            plan = device.compile(self._expanded, self.bind(given), self.updated, borrowed)
+            with compiling(self.compile_seconds):
+                plan = device.compile(self._expanded(), self.bind(given), self.updated, borrowed)
             self._plans.put(key, plan)
             self.has_brief_plans |= plan.is_brief and device.is_host and not self.updated
         return plan
@@ -122,48 +117,31 @@ class Function:
         plan: Plan | None = None,
     ) -> list[Buffer]:
         """It may change the inputs on `loan`, unless it fails or is cancelled."""
-        borrowed, claim = loan
-        plan = plan or self.plan([x.type for x in inputs], device, borrowed)
-        meter.admit(size := plan.peak_bytes, device)
-        arrays, buffers = [], {}  # an output may be an input, or come twice
-        for x in inputs:
-            x = x if x.device is device else x.on(device, meter)
-            arrays.append(x.array)
-            buffers[id(x.array)] = x
-        lent = [arrays[i] for i in borrowed] if borrowed else ()
-        boss = Supervisor(running.check, lambda more: meter.admit(size + more, device), lent, claim)
+        plan = plan or self.plan([x.type for x in inputs], device, loan.borrowed)
         try:
-            results = device.run(plan, arrays, boss)
-            if not boss.is_final:
-                boss.check()
-        except BaseException as error:
-            device.undo(boss)
-            if isinstance(error, Error):
-                error._function = self.source
+            return execute(plan, inputs, device, meter, loan)
+        except Error as error:
+            error._function = self.source
             raise
-        if plan.kernels:
-            meter.launched(plan.kernels)
-        outputs = []
-        for array, type_ in zip(results, plan.output_types, strict=True):
-            if (key := id(array)) not in buffers:
-                type_ = type_ if type_.shape == array.shape else type_._replace(shape=array.shape)
-                buffers[key] = Buffer(array, type_, device, meter)
-            outputs.append(buffers[key])
-        return outputs
 
     def derivative(self, wrt: int) -> Derivative:
         """`wrt` has a bit for each input."""
-        return self._derivatives.fetch(
-            wrt, lambda: Derivative(self.definition, wrt, self.source or self.definition.id)
-        )
+        return self._derivatives.fetch(wrt, lambda: Derivative(self, wrt))
+
+    def summary(self) -> dict[str, Any]:
+        graph, definition = self.graph, self.definition
+        inputs, outputs = describe(graph, graph.inputs), describe(graph, graph.outputs)
+        return {"id": definition.id, "name": definition._name, "inputs": inputs, "outputs": outputs}
 
 
 class Derivative:
     """A def's forward function, and a backward one for each choice of seeds and gradients."""
 
-    def __init__(self, definition: Definition, wrt: int, source: str) -> None:
-        self.split = Split(definition, members(wrt))
-        self.forward = Function(self.split.forward, source)
+    def __init__(self, function: Function, wrt: int) -> None:
+        source = function.source or function.definition.id
+        with compiling(seconds := function.compile_seconds):
+            self.split = Split(function.definition, members(wrt))
+            self.forward = Function(self.split.forward, source, seconds)
         graph = self.forward.graph
         places = {name: i for i, name in reversed([*enumerate((*graph.inputs, *graph.outputs))])}
         self.saved = tuple(places[name] for name in self.split.saved)
@@ -171,45 +149,9 @@ class Derivative:
         self._backwards: Lru[tuple[int, int], Function] = Lru(16)
 
     def backward(self, seeded: int, wrt: int) -> Function:
-        return self._backwards.fetch(
-            (seeded, wrt),
-            lambda: Function(
-                self.split.backward(members(seeded), members(wrt)), self.forward.source
-            ),
-        )
+        def derive() -> Function:
+            with compiling(seconds := self.forward.compile_seconds):
+                definition = self.split.backward(members(seeded), members(wrt))
+            return Function(definition, self.forward.source, seconds)
 
-
-class Registry:
-    """Functions by id. One stays while a session holds it, or while it is among the most recent."""
-
-    def __init__(self, capacity: int = 4096) -> None:
-        self._lock = threading.Lock()
-        self._live: weakref.WeakValueDictionary[str, Function] = weakref.WeakValueDictionary()
-        self._kept: Lru[str, Function] = Lru(capacity)
-        self._recent: Lru[str, Function] = Lru(256)  # apart, so that streams cannot evict the kept
-
-    def register(self, text: bytes, keep: bool) -> Function:
-        """`keep` is for a client that will come back with the id alone."""
-        function = self._live.get(hashlib.sha256(text).hexdigest()) or Function(from_json(text))
-        key = function.definition.id
-        with self._lock:
-            function = self._live.setdefault(key, function)
-        return (self._kept if keep else self._recent).put(key, function)
-
-    def get(self, key: str) -> Function:
-        function = self._kept.get(key) or self._live.get(key)
-        if function is None:
-            raise NotFound(f"there is no function {quote(key)}; register its def")
-        return function
-
-    def delete(self, key: str) -> None:
-        """Sessions that hold the function go on using it."""
-        self.get(key)
-        self._kept.pop(key)
-        self._recent.pop(key)
-        with self._lock:
-            self._live.pop(key, None)
-
-    def all(self) -> list[Function]:
-        with self._lock:
-            return [function for _, function in sorted(self._live.items())]
+        return self._backwards.fetch((seeded, wrt), derive)

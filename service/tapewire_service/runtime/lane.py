@@ -10,9 +10,10 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from tapewire.errors import Cancelled, Error
-from tapewire_service.runtime.feeding import timed_out
-from tapewire_service.runtime.feeds import Claim, Feed, Feeds
-from tapewire_service.runtime.promise import Promise, Signal, all_settled, detached, running
+from tapewire.ir.limits import running
+from tapewire_service.runtime.feeding import RECHECK, timed_out
+from tapewire_service.runtime.feeds import Claim, Claimant, Feed, Feeds
+from tapewire_service.runtime.promise import Promise, Signal, all_settled, detached
 
 _CLOSING_GRACE = 2.0  # seconds that a closing session still waits for a feed to move
 
@@ -69,8 +70,9 @@ def _prerequisites(last: Job | None) -> Iterable[Job]:
 class Lane:
     """Jobs are submitted and cancelled from the event loop."""
 
-    def __init__(self, feeds: Feeds) -> None:
-        self._feeds = feeds
+    def __init__(self, feeds: Feeds, claimant: Claimant) -> None:
+        self._feeds, self._claimant = feeds, claimant
+        self._granted: Claim | None = None
         self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
         self._epoch = 0  # a cancellable job from an earlier epoch is cancelled
@@ -80,12 +82,12 @@ class Lane:
         self._watchers: set[Callable[[], None]] = set()
         self._wanted: set[Promise] = set()
         self._submitted = self._completed = 0
-        self._closed = False
+        self._closed: Error | None = None
         self._grace: float | None = None
 
     def submit(self, job: Job) -> None:
-        if self._closed:
-            job.fail(Cancelled("the session has ended"))
+        if self._closed is not None:
+            job.fail(detached(self._closed))
             return
         job.epoch = self._epoch
         if self._thread is None:
@@ -96,7 +98,10 @@ class Lane:
 
     def is_idle(self) -> bool:
         """Then the event loop may do a short job itself, which is quicker than handing it over."""
-        return self._submitted == self._completed and not self._closed
+        return self._submitted == self._completed and self._closed is None
+
+    def backlog(self) -> int:
+        return self._submitted - self._completed
 
     async def run(self, work: Callable[[], Any], cancellable: bool = True) -> Any:
         """Do `work` in its turn. Cancelling the task cancels it, unless it is too late."""
@@ -119,10 +124,16 @@ class Lane:
         self._grace = _CLOSING_GRACE
         self._wake.set()
 
-    def close(self) -> None:
-        self._closed = True
+    def close(self, error: Error) -> None:
+        """Every job that has not finished fails with this."""
+        self._closed = self._closed or error
         self.cancel()
         self._jobs.put(None)
+
+    def abandon(self) -> None:
+        """Once closed: a call that has not been able to stop yet gives its items back now."""
+        if self._granted is not None:
+            self._feeds.give_back(self._granted)
 
     def _work(self) -> None:
         vars(running)["check"] = self.check_cancelled
@@ -163,12 +174,14 @@ class Lane:
 
     def check_cancelled(self) -> None:
         job = self._job
+        if self._closed is not None:
+            raise detached(self._closed)
         if job is not None and job.cancellable and job.epoch != self._epoch:
             raise Cancelled("the call was cancelled")
 
     def claim(self, takes: list[Feed], puts: list[Feed], timeout: float | None) -> Claim:
         """Block the running job until it has these items and slots."""
-        claim = Claim(self._wake.set, takes, puts)
+        claim = Claim(self._wake.set, self._claimant, takes, puts)
         self._feeds.file(claim)
         if not claim.decided:
             self._claim = claim
@@ -181,6 +194,7 @@ class Lane:
             self._claim = None
         if claim.error is not None:
             raise detached(claim.error)
+        self._granted = claim
         return claim
 
     def _await(self, claim: Claim, timeout: float | None) -> None:
@@ -189,13 +203,13 @@ class Lane:
             self._overtake()
             self.check_cancelled()
             waited, grace = time.monotonic() - began, self._grace
-            if timeout is not None and waited >= timeout:
+            if timeout is not None and waited >= timeout and not claim.is_suspended():
                 raise timed_out(claim, timeout)
             if grace is not None and waited >= grace:
                 self._grace = 0
                 raise Cancelled(f"the session closed, and {timed_out(claim, round(waited, 1))}")
             limits = [limit - waited for limit in (timeout, grace) if limit is not None]
-            self._wake.wait(min(limits, default=None))
+            self._wake.wait(min((x if x > 0 else RECHECK for x in limits), default=None))
             self._wake.clear()
 
     async def reach(self, promise: Promise, despite: Callable[[Claim], bool] | None = None) -> None:

@@ -9,43 +9,69 @@ from tapewire.errors import ResourceExhausted
 from tapewire.ir.dtypes import HostArray
 from tapewire.ir.types import TensorType
 from tapewire_service.devices.base import Device
+from tapewire_service.store.tokens import Limits
 
 _lock = threading.RLock()  # a buffer may be collected while its own thread holds this
+_OVERHEAD = 256  # what each tensor counts for in a quota, beyond its bytes
+_GRACE = 1 << 20  # of such overhead, so that a tenant at its quota can still read its variables
 
 
 class Meter:
-    """Counts the buffers that a session made, wherever they are now. `total` is the server's."""
+    """Counts the buffers that a session made, wherever they are now, and holds it to its token's
+    `limits`. `total` is its namespace's."""
 
-    def __init__(self, total: Meter | None = None) -> None:
-        self.tensors = self.bytes = self.peak = self.changes = 0
-        self.launches = 0  # of fused kernels
-        self._total = total
+    def __init__(self, total: Meter | None = None, limits: Limits | None = None) -> None:
+        self.tensors = self.bytes = self.peak = self.changes = self.reserved = 0
+        self.calls = self.launches = 0  # the latter of fused kernels
+        self.limits, self._total = limits or Limits(), total or self
 
-    def add(self, tensors: int, size: int) -> None:
-        meter: Meter | None = self
+    def add(self, tensors: int, size: int, device: Device) -> None:
+        total = self._total
         with _lock:
-            while meter is not None:
-                meter.changes += 1
-                meter.tensors += tensors
-                meter.bytes += size
-                if meter.bytes > meter.peak:
-                    meter.peak = meter.bytes
-                meter = meter._total
-
-    def launched(self, kernels: int) -> None:
-        with _lock:
-            self.launches += kernels
-            if self._total is not None:
-                self._total.launched(kernels)
+            device.used_bytes += size
+            self.tensors += tensors
+            self.bytes += size
+            if self.bytes > self.peak:
+                self.peak = self.bytes
+            total.changes += 1
+            if total is not self:
+                total.tensors += tensors
+                total.bytes += size
 
     def admit(self, size: int, device: Device) -> None:
         """Comes before work that will hold up to `size` bytes more."""
-        if size > device.memory_bytes:
+        total, quota = self._total, self.limits.memory
+        if quota is not None:
+            left = quota - total.bytes - total.reserved - _OVERHEAD * total.tensors
+            if size > max(left, 0) or left < -_GRACE:
+                raise ResourceExhausted(
+                    f"this needs {size:,} bytes, and the token's quota of {quota:,} has "
+                    f"{max(left, 0):,} left; drop tensors, or delete variables or feeds"
+                )
+        if size > (left := max(device.memory_bytes - device.used_bytes - device.reserved_bytes, 0)):
             raise ResourceExhausted(
-                f"this needs {size:,} bytes, and {device.name} has {device.memory_bytes:,}"
+                f"this needs {size:,} bytes, and {device.name} has {left:,} of "
+                f"{device.memory_bytes:,} left"
             )
-        if self.bytes + size > self.peak:
-            self.peak = self.bytes + size
+        if self.bytes + self.reserved + size > self.peak:
+            self.peak = self.bytes + self.reserved + size
+
+    def reserve(self, size: int, device: Device) -> None:
+        """Admit so many bytes and keep them from other work. A negative size gives them back."""
+        with _lock:
+            if size >= 0:
+                self.admit(size, device)
+            device.reserved_bytes += size
+            self.reserved += size
+            if self._total is not self:
+                self._total.reserved += size
+
+    def count_call(self, kernels: int) -> None:
+        with _lock:
+            self.launches += kernels
+            self._total.calls += 1
+            if self._total is not self:
+                self._total.launches += kernels
 
 
 class Buffer:
@@ -55,13 +81,14 @@ class Buffer:
 
     def __init__(self, array: Any, type_: TensorType, device: Device, meter: Meter) -> None:
         self.array, self.type, self.device, self._meter = array, type_, device, meter
-        meter.add(1, array.nbytes)
+        meter.add(1, array.nbytes, device)
 
     def __del__(self) -> None:
-        self._meter.add(-1, -self.array.nbytes)
+        self._meter.add(-1, -self.array.nbytes, self.device)
 
     @classmethod
     def from_host(cls, array: HostArray, device: Device, meter: Meter) -> Buffer:
+        meter.admit(array.nbytes, device)
         return cls(device.from_host(array), TensorType(array.dtype, array.shape), device, meter)
 
     def on(self, device: Device, meter: Meter) -> Buffer:

@@ -16,14 +16,6 @@ log = logging.getLogger(__name__)
 _lock = threading.Lock()
 
 
-class _Running(threading.local):
-    def check(self) -> None:
-        """Raises if this thread's work has been called off. A lane puts its own check here."""
-
-
-running = _Running()
-
-
 def detached(error: Exception) -> Error:
     """An equal `Error` with no traceback, which would keep a failed call's tensors alive."""
     if isinstance(error, MemoryError):

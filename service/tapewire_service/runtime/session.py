@@ -6,11 +6,13 @@ import itertools
 import secrets
 import time
 import weakref
+from collections.abc import Callable
 from typing import TypeVar
 
-from tapewire.errors import InvalidValue, NotFound, quote
+from tapewire.errors import Cancelled, InvalidValue, NotFound, quote
 from tapewire.ir.graph import check_name
-from tapewire_service.runtime.feeds import Feeds
+from tapewire_service.devices.base import Device
+from tapewire_service.runtime.feeds import Claimant, Feeds
 from tapewire_service.runtime.functions import Function
 from tapewire_service.runtime.lane import Lane
 from tapewire_service.runtime.memory import Meter
@@ -31,14 +33,16 @@ class Session:
     """The table belongs to the event loop, and changes as commands arrive. A job holds the
     promises that its handles meant then, so a later release cannot take them from it."""
 
-    def __init__(self, feeds: Feeds, total: Meter, ttl: float | None) -> None:
+    def __init__(self, feeds: Feeds, meter: Meter, device: Device, ttl: float | None) -> None:
         self.id = secrets.token_hex(16)
-        self.feeds = feeds
-        self.lane = Lane(feeds)
-        self.meter = Meter(total)
+        self.feeds, self.meter, self.device = feeds, meter, device
+        self.claimant = Claimant()
+        self.lane = Lane(feeds, self.claimant)
+        self.on_close: Callable[[str], None] | None = None
+        """A stream's, which hears why."""
         self.handles: dict[str, Promise] = {}
         self.ttl = ttl
-        """Seconds that it may sit idle. With None, it lasts as long as its connection."""
+        """Seconds that it may sit idle. With None, it lasts as long as its request."""
         self.users = 0
         self.last_used = time.monotonic()
         self._tapes: weakref.WeakSet[Tape] = weakref.WeakSet()
@@ -70,8 +74,16 @@ class Session:
             "tapes": sum(not tape.spent for tape in self._tapes.copy()),
         }
 
-    def close(self) -> None:
-        self.lane.close()
+    def idle_seconds(self) -> float:
+        return 0 if self.users else time.monotonic() - self.last_used
+
+    def close(self, reason: str) -> None:
+        error = Cancelled(f"the session has ended, as {reason}")
+        self.feeds.dismiss(self.claimant, error)
+        self.lane.close(error)
+        on_close, self.on_close = self.on_close, None
+        if on_close is not None:
+            on_close(reason)
         self.handles.clear()
 
 
@@ -86,6 +98,10 @@ def expect(thing: object, kind: type[T]) -> T:
     if not isinstance(thing, kind):
         raise InvalidValue(f"expected a {_KINDS[kind]}'s handle, not a {_KINDS[type(thing)]}'s")
     return thing
+
+
+def operand_of(thing: object) -> Value | Variable:
+    return thing if isinstance(thing, Variable) else expect(thing, Value)
 
 
 def value_of(thing: object) -> Value:

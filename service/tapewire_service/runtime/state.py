@@ -1,78 +1,129 @@
-"""Everything that one server holds."""
+"""Everything that one server holds, and who may reach it."""
 
 from __future__ import annotations
 
+import asyncio
+import hmac
+import logging
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 
-from tapewire.errors import NotFound, Unavailable, quote
+from tapewire.errors import Error, Unauthenticated, Unavailable
 from tapewire_service.devices.base import Device
-from tapewire_service.runtime.feeds import Feeds
-from tapewire_service.runtime.functions import Registry
-from tapewire_service.runtime.memory import Meter
+from tapewire_service.runtime import handover
+from tapewire_service.runtime.namespace import Namespace
+from tapewire_service.runtime.placement import Devices
 from tapewire_service.runtime.session import Session
-from tapewire_service.runtime.variables import Variables
+from tapewire_service.runtime.tenant import Tenant
+from tapewire_service.store.catalog import Catalog
+from tapewire_service.store.tokens import DEFAULT_NAMESPACE, Limits, Token, Tokens, digest
+
+log = logging.getLogger(__name__)
+OWNER = Token(0, "(owner)", DEFAULT_NAMESPACE, "admin", Limits())
+"""Whoever has TAPEWIRE_TOKEN, or anyone at all while the server has no token."""
+_STOPPING = "the server is stopping"
+_WINDING_DOWN = 5.0  # seconds for running calls to reach a point where they can stop
 
 
 class Runtime:
-    """Sessions are opened and closed on the event loop."""
+    def __init__(
+        self,
+        devices: Sequence[Device],
+        catalog: Catalog,
+        tokens: Tokens | None,
+        owner_secret: str | None,
+        compile_seconds: float,
+    ) -> None:
+        self.devices, self.catalog = Devices(devices), catalog
+        self._tokens, self._compile_seconds = tokens, compile_seconds
+        self._owner = owner_secret and digest(owner_secret.encode())
+        self.namespaces: dict[str, Namespace] = {}
+        self.tenants: dict[Token, Tenant] = {}
+        self.started, self.stopping = time.monotonic(), False
 
-    def __init__(self, devices: Sequence[Device]) -> None:
-        self.devices = {device.name: device for device in devices}
-        self.functions = Registry()
-        self.variables = Variables()
-        self.feeds = Feeds()
-        self.meter = Meter()
-        self.sessions: dict[str, Session] = {}
-        self.stopping = False
+    def namespace(self, name: str = DEFAULT_NAMESPACE) -> Namespace:
+        if name not in self.namespaces:
+            self.namespaces[name] = Namespace(name, self.catalog, self._compile_seconds)
+        return self.namespaces[name]
 
-    def device(self, name: str | None) -> Device:
-        """With no name, the first."""
-        if name is None:
-            return next(iter(self.devices.values()))
-        if name not in self.devices:
-            raise NotFound(f"there is no device {quote(name)}; there is {', '.join(self.devices)}")
-        return self.devices[name]
+    def sessions(self) -> list[tuple[Tenant, Session]]:
+        return [
+            (x, session) for x in [*self.tenants.values()] for session in [*x.sessions.values()]
+        ]
 
-    def open_session(self, ttl: float | None) -> Session:
+    def _valid(self) -> dict[str, Token] | None:
+        return self._tokens.valid() if self._tokens else None
+
+    def is_open(self) -> bool:
+        """Whether it asks for no token."""
+        return not self._owner and self._valid() is None
+
+    def authenticate(self, secret: bytes) -> Tenant:
+        key = digest(secret)
+        is_owner = self.is_open() or hmac.compare_digest(key, self._owner or "")
+        token = OWNER if is_owner else (self._valid() or {}).get(key)
+        if token is None:
+            fault = (
+                "is wrong or revoked" if secret else "is missing; send Authorization: Bearer TOKEN"
+            )
+            raise Unauthenticated(f"the token {fault}")
         if self.stopping:
-            raise Unavailable("the server is stopping")
-        session = Session(self.feeds, self.meter, ttl)
-        self.sessions[session.id] = session
-        return session
+            raise Unavailable(_STOPPING)
+        if token not in self.tenants:
+            self.tenants[token] = Tenant(token, self.namespace(token.namespace), self.devices)
+        return self.tenants[token]
 
-    def close_session(self, session: Session) -> None:
-        self.sessions.pop(session.id, None)
-        session.close()
+    def review(self) -> None:
+        """End the sessions whose lease has run out, or whose token has been revoked."""
+        for tenant in self.tenants.values():
+            tenant.expire_sessions()
+        valid = {*(self._valid() or {}).values(), *[OWNER] * bool(self._owner or self.is_open())}
+        for token in self.tenants.keys() - valid:
+            reason = "the server now needs a token" if token is OWNER else "its token was revoked"
+            tenant = self.tenants.pop(token)
+            tenant.refusal = Unauthenticated(reason)
+            tenant.close_sessions(reason)
 
-    @contextmanager
-    def using(self, key: str | None) -> Iterator[Session]:
-        """A session that cannot expire meanwhile; with no key, one that lasts only this long."""
-        session = self.open_session(None) if key is None else self.sessions.get(key)
-        if session is None or self._expire(session):
-            raise NotFound(f"there is no session {quote(key)}; it may have expired")
-        session.users += 1
-        try:
-            yield session
-        finally:
-            session.users -= 1
-            session.last_used = time.monotonic()
-            if key is None or key not in self.sessions:
-                self.close_session(session)
+    def take_over(self) -> None:
+        """Load what the last server left. It stays on disk if this fails."""
 
-    def _expire(self, session: Session) -> bool:
-        idle = 0 if session.users else time.monotonic() - session.last_used
-        expired = session.ttl is not None and idle > session.ttl
-        if expired:
-            self.close_session(session)
-        return expired
+        def device_for(name: str) -> Device:
+            return self.devices.by_name.get(name) or self.devices.get(None)
 
-    def expire_sessions(self) -> None:
-        for session in list(self.sessions.values()):
-            self._expire(session)
+        for name, stored, manifest in self.catalog.handovers():
+            handover.take(self.namespace(name), self.catalog, stored, manifest, device_for)
+        for name in self.catalog.namespaces():
+            self.namespace(name)
+        if not self.catalog.begin_run():
+            log.warning("The last server did not stop cleanly; named variables and feeds were lost")
 
-    def stop(self) -> None:
-        """Release everything that waits on a feed, so that requests can end."""
-        self.stopping = True
-        self.feeds.shut("the server is stopping")
+    async def stop(self) -> None:
+        """Release every waiter, cancel every call, and then end every session."""
+        self.stopping, deadline = True, time.monotonic() + _WINDING_DOWN
+        for tenant in self.tenants.values():
+            tenant.refusal = Unavailable(_STOPPING)
+        for namespace in self.namespaces.values():
+            namespace.feeds.shut(_STOPPING)
+        lanes = [session.lane for _, session in self.sessions()]
+        for lane in lanes:
+            lane.close(Unavailable(_STOPPING))
+        await asyncio.sleep(0.05)  # for the waiters' replies
+        while any(x.backlog() for x in lanes) and time.monotonic() < deadline:
+            await asyncio.sleep(0.01)
+        for lane in lanes:
+            lane.abandon()
+        for tenant in self.tenants.values():
+            tenant.close_sessions(_STOPPING)
+
+    def hand_over(self) -> bool:
+        """After `stop`. Returns whether everything was kept."""
+        is_whole = True
+        for namespace in self.namespaces.values():
+            try:
+                is_whole &= handover.leave(namespace, self.catalog)
+            except (Error, MemoryError) as error:
+                log.error("Could not keep the namespace %s: %s", namespace.name, error)
+                is_whole = False
+        if is_whole:
+            self.catalog.end_run()
+        return is_whole

@@ -14,7 +14,8 @@ from collections.abc import Sequence
 
 from tapewire.ir.dtypes import is_inexact
 from tapewire_service.devices.base import Device
-from tapewire_service.runtime.functions import NO_LOAN, Derivative, Function, Loan
+from tapewire_service.runtime.execution import NO_LOAN, Loan
+from tapewire_service.runtime.functions import Derivative, Function
 from tapewire_service.runtime.memory import Buffer, Meter
 
 _numbers = itertools.count()

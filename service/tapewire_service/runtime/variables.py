@@ -15,9 +15,9 @@ from tapewire.errors import Conflict, NotFound, quote
 from tapewire.ir import types
 from tapewire.ir.dtypes import is_inexact
 from tapewire.ir.graph import check_name
-from tapewire_service.runtime.functions import NO_LOAN, Loan
+from tapewire.ir.limits import running
+from tapewire_service.runtime.execution import NO_LOAN, Loan
 from tapewire_service.runtime.memory import Buffer
-from tapewire_service.runtime.promise import running
 from tapewire_service.runtime.tapes import Entry, Value
 
 IfExists = Literal["error", "open", "replace"]
@@ -175,6 +175,14 @@ class Variables:
                 del self._named[variable.name]
         with _state:
             variable.buffer = None
+
+    def freeze(self) -> dict[str, tuple[Variable, Buffer | None]]:
+        """Their values at one moment. One that a call is still changing has none."""
+        named = self.all()
+        with _state:
+            for variable in named.values():
+                variable.reads += 1  # so no call that is running will get to overwrite it
+            return {name: (x, None if x.lent else x.buffer) for name, x in named.items()}
 
     def all(self) -> dict[str, Variable]:
         with self._lock:

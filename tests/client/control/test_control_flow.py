@@ -230,13 +230,17 @@ def test_a_python_while_and_a_value_that_leaves_its_body_are_refused(session):
 
 
 def is_running_a_call(server):
-    return any(x.lane._job and x.lane._job.cancellable for x in server.runtime.sessions.values())
+    return any(x.lane._job and x.lane._job.cancellable for _, x in server.runtime.sessions())
 
 
 def test_an_endless_loop_can_be_cancelled_and_starves_no_one(device_server, device, name):
     v = tw.Variable(0, name=name)
     endless = tw.while_loop(lambda i: i >= 0, lambda i: v.assign_add(1) * 0, 0)
-    until(lambda: any(x.lock.locked() for x in [device_server.runtime.variables.get(name)]))
+    until(
+        lambda: any(
+            x.lock.locked() for x in [device_server.runtime.namespace().variables.get(name)]
+        )
+    )
     with tw.connect(device_server.url) as other:
         assert int(tw.Variable.open(name) + tw.asarray(2)) == 2
         blocked = tw.Variable.open(name).assign(5) + 0
@@ -265,7 +269,7 @@ except KeyboardInterrupt:
         until(
             lambda: (
                 is_running_a_call(server)
-                and any(x.lane._wanted for x in server.runtime.sessions.values())
+                and any(x.lane._wanted for _, x in server.runtime.sessions())
             )
         )
         client.send_signal(signal.SIGINT)

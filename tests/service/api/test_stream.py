@@ -5,7 +5,7 @@ from websockets.sync.client import connect
 
 from tapewire.wire import commands as c
 from tapewire.wire import frames
-from tapewire.wire.replies import Data, Done, Failed, Welcome
+from tapewire.wire.replies import Data, Done, Failed, Received, Welcome
 
 
 @pytest.fixture
@@ -17,7 +17,7 @@ def socket(server):
         yield socket
 
 
-@pytest.mark.parametrize("frame", [b"\xc1", "text", frames.encode((5, [c.Sync()]))])
+@pytest.mark.parametrize("frame", [b"\xc1", "text", frames.encode((5, 0, [c.Sync()]))])
 def test_a_broken_frame_closes_the_stream_with_the_reason(socket, frame):
     socket.send(frame)
     with pytest.raises(ConnectionClosedError, match=r"1002.*(malformed|expected command 0)"):
@@ -45,10 +45,10 @@ def test_a_broken_frame_closes_the_stream_with_the_reason(socket, frame):
     ],
 )
 def test_a_bad_command_fails_alone(socket, command, kind):
-    socket.send(frames.encode((0, [c.Upload("x", "int8", (0,), "cpu:0"), command, c.Sync()])))
+    socket.send(frames.encode((0, 0, [c.Upload("x", "int8", (0,), "cpu:0"), command, c.Sync()])))
     replies = []
     while len(replies) < 2:
-        replies += frames.decode_replies(socket.recv(10))
+        replies += [x for x in frames.decode_replies(socket.recv(10)) if type(x) is not Received]
     failed, done = sorted(replies, key=lambda x: x.command)
     assert (type(failed), failed.command, failed.kind, done) == (Failed, 1, kind, Done(2))
 
@@ -57,7 +57,7 @@ def test_a_bad_command_fails_alone(socket, command, kind):
 def test_a_message_may_come_in_fragments_and_between_pings(socket, size):
     data = np.random.default_rng(size).bytes(size)
     upload = [c.Upload("x", "uint8", (size,), "cpu:0"), c.Chunk("x", memoryview(data), False)]
-    frame = frames.encode((0, [*upload, c.Read(["x"])]))
+    frame = frames.encode((0, 0, [*upload, c.Read(["x"])]))
     assert socket.ping().wait(10)
     socket.send([frame[:7], b"", frame[7:-3], frame[-3:]])
     replies = []

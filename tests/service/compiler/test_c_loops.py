@@ -28,7 +28,7 @@ def written(monkeypatch):
 
 def check(server, f, *args):
     graph = graph_of(f, *args)
-    found, _ = run_on(server.runtime.device(None), graph, [x.copy() for x in args])
+    found, _ = run_on(server.runtime.devices.first, graph, [x.copy() for x in args])
     for a, b in zip(found, interpret(graph, args), strict=True):
         np.testing.assert_allclose(a, b, 1e-9, 1e-11 * abs(b).max(), strict=True)
 

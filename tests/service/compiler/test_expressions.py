@@ -103,7 +103,7 @@ def test_float16_rounds_as_numpy_does(generating):
     ("op", "dtype"), [*itertools.product(["exp", "log", "tanh", "erf"], ["float32", "float64"])]
 )
 def test_the_vectorized_functions_are_within_4_ulp(server, op, dtype):
-    device, rng = copy.copy(server.runtime.device(None)), np.random.default_rng(0)
+    device, rng = copy.copy(server.runtime.devices.first), np.random.default_rng(0)
     device.policy = Policy(POINTWISE)
     any_bits = np.frombuffer(rng.bytes(1_600_000), dtype)
     x = np.concatenate(

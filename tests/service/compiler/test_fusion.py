@@ -133,7 +133,7 @@ def test_the_error_of_a_sum_down_columns_does_not_grow_with_them(server, size):
     """The 64 rows of a block go in turn, which leaves a tenth 9 ULP off."""
     for x in (np.full((2, size), 0.1, np.float32), RNG.random((2, size), np.float32)):
         graph = graph_of(lambda x: (x.T * 2).sum(axis=0), x)
-        (found,), _ = run_on(server.runtime.device(None), graph, [x])
+        (found,), _ = run_on(server.runtime.devices.first, graph, [x])
         exact = 2 * x.sum(axis=1, dtype=np.float64)
         assert np.all(abs(found - exact) <= 12 * np.spacing(found))
 

@@ -63,7 +63,7 @@ def test_a_long_chain_reuses_one_array(backend):
 
 
 def test_a_small_result_does_not_keep_its_base_alive(server):
-    (found,), _ = run_on(server.runtime.device(None), graph_of(lambda x: (x + 1)[:1], X), [X])
+    (found,), _ = run_on(server.runtime.devices.first, graph_of(lambda x: (x + 1)[:1], X), [X])
     assert found.base is None
 
 

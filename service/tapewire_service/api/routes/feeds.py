@@ -10,7 +10,7 @@ from fastapi import HTTPException, Query, Response
 from tapewire.errors import InvalidValue
 from tapewire_service.api import bodies, models, routing
 from tapewire_service.api.operands import Operands, require_session
-from tapewire_service.api.routing import Server, Timeout
+from tapewire_service.api.routing import Member, Timeout
 from tapewire_service.runtime import feeding
 from tapewire_service.runtime.feeds import Item, parse_spec
 from tapewire_service.runtime.session import value_of
@@ -20,56 +20,56 @@ router = routing.router("feeds", "/v1/feeds")
 
 
 @router.get("", response_model=models.FeedList)
-async def list_feeds(runtime: Server) -> object:
-    return {"feeds": [feed.describe() for feed in runtime.feeds.all()]}
+async def list_feeds(tenant: Member) -> object:
+    return {"feeds": [feed.describe() for feed in tenant.feeds.all()]}
 
 
 @router.put("/{name:path}", response_model=models.FeedInfo)
-async def open_feed(name: str, runtime: Server, body: models.FeedRequest | None = None) -> object:
+async def open_feed(name: str, tenant: Member, body: models.FeedRequest | None = None) -> object:
     """Open a feed, or create one where there is none or only a closed, drained one."""
     if name.endswith(("/enqueue", "/dequeue", "/close", "/finish")):
         raise HTTPException(405, headers={"Allow": "POST"})
     body = body or models.FeedRequest()
     spec = None if body.spec is None else parse_spec([x.model_dump() for x in body.spec])
-    return runtime.feeds.open(name, spec, None, body.capacity, body.producers).describe()
+    return tenant.feeds.open(name, spec, None, body.capacity, body.producers).describe()
 
 
 @router.get("/{name:path}", response_model=models.FeedInfo)
-async def get_feed(name: str, runtime: Server) -> object:
-    return runtime.feeds.get(name).describe()
+async def get_feed(name: str, tenant: Member) -> object:
+    return tenant.feeds.get(name).describe()
 
 
 @router.delete("/{name:path}", status_code=204)
-async def delete_feed(name: str, runtime: Server) -> None:
+async def delete_feed(name: str, tenant: Member) -> None:
     """Drop the feed and its items."""
-    runtime.feeds.delete(runtime.feeds.get(name))
+    tenant.feeds.delete(tenant.feeds.get(name))
 
 
 @router.post("/{name:path}/enqueue", response_model=models.FeedInfo)
 async def enqueue(
-    name: str, body: models.EnqueueRequest, runtime: Server, timeout: Timeout
+    name: str, body: models.EnqueueRequest, tenant: Member, timeout: Timeout
 ) -> object:
     """Add one item, once there is room."""
-    feed, device = runtime.feeds.get(name), runtime.device(None)
+    feed = tenant.feeds.get(name)
     if feed.spec is not None and len(feed.spec) != len(body.tensors):
         raise InvalidValue(
             f"this feed's items have {len(feed.spec)} tensor(s), not {len(body.tensors)}"
         )
-    with runtime.using(body.session) as session:
-        operands = Operands(runtime, session)
+    with tenant.using(body.session) as session:
+        operands, device = Operands(tenant, session), session.device
         tensors = [
             operands.given(data, f"tensor {i}", feed.spec[i].dtype if feed.spec else None, device)
             for i, data in enumerate(body.tensors)
         ]
         buffers = await asyncio.to_thread(lambda: tuple(value_of(x()).buffer for x in tensors))
-        await feeding.enqueue(runtime.feeds, feed, Item(buffers), timeout)
+        await feeding.enqueue(tenant.feeds, session.claimant, feed, Item(buffers), timeout)
     return feed.describe()
 
 
 @router.post("/{name:path}/dequeue", response_model=models.ItemReply)
 async def dequeue(
     name: str,
-    runtime: Server,
+    tenant: Member,
     timeout: Timeout,
     body: models.DequeueRequest | None = None,
     count: Annotated[int | None, Query(description="Take this many items, stacked.")] = None,
@@ -78,29 +78,29 @@ async def dequeue(
     """Take the oldest item. A request that times out, or whose client leaves, takes nothing."""
     body = body or models.DequeueRequest()
     require_session(body.session, keep=body.keep)
-    feeds, feed = runtime.feeds, runtime.feeds.get(name)
-    with runtime.using(body.session) as session:
-        operands = Operands(runtime, session)
+    feeds, feed = tenant.feeds, tenant.feeds.get(name)
+    with tenant.using(body.session) as session:
+        operands = Operands(tenant, session)
         async with feeding.dequeue(
-            feeds, feed, count, allow_partial, timeout, session.meter
+            feeds, session.claimant, feed, count, allow_partial, timeout, session.meter
         ) as item:
             tensors = [operands.result(Value(buffer), body.keep) for buffer in item.buffers]
             return await bodies.reply({"tensors": tensors})
 
 
 @router.post("/{name:path}/close", response_model=models.FeedInfo)
-async def close_feed(name: str, runtime: Server) -> object:
+async def close_feed(name: str, tenant: Member) -> object:
     """Refuse producers, waiting ones too. Consumers still get what is left."""
-    feed = runtime.feeds.get(name)
-    runtime.feeds.close(feed)
+    feed = tenant.feeds.get(name)
+    tenant.feeds.close(feed)
     return feed.describe()
 
 
 @router.post("/{name:path}/finish", response_model=models.FeedInfo)
 async def finish_producing(
-    name: str, runtime: Server, body: models.FinishRequest | None = None
+    name: str, tenant: Member, body: models.FinishRequest | None = None
 ) -> object:
     """Say that one producer is done. The feed closes when `producers` of them are."""
-    feed = runtime.feeds.get(name)
-    runtime.feeds.finish(feed, True, body.failure if body else None)
+    feed = tenant.feeds.get(name)
+    tenant.feeds.finish(feed, True, body.failure if body else None)
     return feed.describe()

@@ -1,19 +1,21 @@
-"""Health, metrics and devices."""
+"""Health, metrics, devices and status."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+import asyncio
+import time
 
-from fastapi import Response
+from fastapi import Request, Response
 from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from tapewire.errors import Unavailable
 from tapewire_service.api import models, routing
-from tapewire_service.api.routing import Server
+from tapewire_service.api.metrics import Report, usage
+from tapewire_service.api.routing import Caller, Server
+from tapewire_service.runtime.namespace import Namespace
 from tapewire_service.runtime.state import Runtime
+from tapewire_service.runtime.tenant import Tenant
 
 router = routing.router("server")
 
@@ -32,33 +34,40 @@ async def ready(runtime: Server) -> models.Status:
     return models.Status(status="ok")
 
 
-@dataclass
-class _Gauges:
-    runtime: Runtime
+def _visible(runtime: Runtime, tenant: Tenant) -> list[Namespace]:
+    is_admin = tenant.token.scope == "admin"
+    return [x for _, x in sorted(runtime.namespaces.items()) if is_admin or x is tenant.namespace]
 
-    def collect(self) -> Iterator[Metric]:
-        runtime, feeds = self.runtime, self.runtime.feeds.all()
-        for name, meaning, value in (
-            ("sessions", "Open sessions", len(runtime.sessions)),
-            ("functions", "Registered defs", len(runtime.functions.all())),
-            ("variables", "Named variables", len(runtime.variables.all())),
-            ("feeds", "Feeds", len(feeds)),
-            ("feed_items", "Items in all feeds", sum(len(feed.items) for feed in feeds)),
-            ("live_tensors", "Arrays on all devices", runtime.meter.tensors),
-            ("live_bytes", "Bytes in those arrays", runtime.meter.bytes),
-        ):
-            yield GaugeMetricFamily(f"tapewire_{name}", meaning, value)
-        yield CounterMetricFamily("tapewire_fused_kernels_run", "Launches", runtime.meter.launches)
+
+def _devices(runtime: Runtime) -> list[dict[str, object]]:
+    return [{k: getattr(x, k) for k in models.DeviceInfo.model_fields} for x in runtime.devices]
 
 
 @router.get("/metrics", response_class=PlainTextResponse)
-async def metrics(runtime: Server) -> Response:
+async def metrics(request: Request, runtime: Server, tenant: Caller) -> Response:
     """Prometheus metrics."""
-    return Response(generate_latest(_Gauges(runtime)), media_type=CONTENT_TYPE_LATEST)
+    report = Report(runtime, request.app.state.traffic, _visible(runtime, tenant))
+    return Response(
+        await asyncio.to_thread(generate_latest, report), media_type=CONTENT_TYPE_LATEST
+    )
 
 
 @router.get("/v1/devices", response_model=models.DeviceList)
 async def list_devices(runtime: Server) -> object:
-    """The first is the default."""
-    fields = models.DeviceInfo.model_fields
-    return {"devices": [{k: getattr(x, k) for k in fields} for x in runtime.devices.values()]}
+    return {"devices": _devices(runtime)}
+
+
+@router.get("/v1/status", response_model=models.ServerStatus)
+async def get_status(request: Request, runtime: Server, tenant: Caller) -> object:
+    """The server, this token, and what its namespace holds; for an admin, what each holds."""
+    token, namespaces = tenant.token, _visible(runtime, tenant)
+    return {
+        "version": request.app.version,
+        "uptime_ms": round(1000 * (time.monotonic() - runtime.started)),
+        "devices": _devices(runtime),
+        "token": {"name": token.name, "namespace": token.namespace, "scope": token.scope}
+        | token.limits._asdict(),
+        "namespaces": await asyncio.to_thread(
+            lambda: {x.name: usage(runtime, x) for x in namespaces}
+        ),
+    }

@@ -5,9 +5,10 @@ from __future__ import annotations
 from fastapi import Request, Response
 
 from tapewire_service.api import bodies, models, routing
-from tapewire_service.api.routing import Server
+from tapewire_service.api.routing import Caller
 from tapewire_service.runtime.session import Session, check_handle, expect
 from tapewire_service.runtime.tapes import Value
+from tapewire_service.runtime.tenant import Tenant
 
 router = routing.router("sessions", "/v1/sessions")
 
@@ -16,47 +17,62 @@ def _info(session: Session) -> dict[str, object]:
     return {"id": session.id, "ttl_ms": round((session.ttl or 0) * 1000)}
 
 
+def describe(tenant: Tenant, session: Session) -> dict[str, object]:
+    return {
+        **_info(session),
+        **session.stats(),
+        "token": tenant.token.name,
+        "carrier": "http" if session.on_close is None else "stream",
+        "device": session.device.name,
+        "idle_ms": round(1000 * session.idle_seconds()),
+        "pending": session.lane.backlog(),
+    }
+
+
 def _kept(handle: str, value: Value) -> dict[str, object]:
     return {"handle": handle, **value.buffer.type.to_json()}
 
 
 @router.post("", response_model=models.SessionInfo)
-async def create_session(runtime: Server, body: models.SessionRequest | None = None) -> object:
+async def create_session(tenant: Caller, body: models.SessionRequest | None = None) -> object:
     """A session holds tensors and tapes, until it is deleted or sits unused for `ttl_ms`."""
-    return _info(runtime.open_session((body or models.SessionRequest()).ttl_ms / 1000))
+    return _info(tenant.open_session((body or models.SessionRequest()).ttl_ms / 1000))
+
+
+@router.get("", response_model=models.SessionList)
+async def list_sessions(tenant: Caller) -> object:
+    """This token's, the SDK's too."""
+    return {"sessions": [describe(tenant, x) for x in tenant.sessions.values()]}
 
 
 @router.get("/{session}", response_model=models.SessionStats)
-async def get_session(session: str, runtime: Server) -> object:
+async def get_session(session: str, tenant: Caller) -> object:
     """Its memory, as of now."""
-    with runtime.using(session) as held:
-        return {**_info(held), **held.stats()}
+    return describe(tenant, tenant.session(session))
 
 
 @router.delete("/{session}", status_code=204)
-async def delete_session(session: str, runtime: Server) -> None:
-    with runtime.using(session) as held:
-        runtime.close_session(held)
+async def delete_session(session: str, tenant: Caller) -> None:
+    tenant.close_session(tenant.session(session), "it was deleted")
 
 
 @router.post("/{session}/keepalive", response_model=models.SessionInfo)
-async def keep_session_alive(session: str, runtime: Server) -> object:
+async def keep_session_alive(session: str, tenant: Caller) -> object:
     """Restart its `ttl_ms`, as any other use of it does."""
-    with runtime.using(session) as held:
+    with tenant.using(session) as held:
         return _info(held)
 
 
 @router.post("/{session}/cancel", response_model=models.SessionInfo)
-async def cancel_session_work(session: str, runtime: Server) -> object:
+async def cancel_session_work(session: str, tenant: Caller) -> object:
     """Cancel its calls that have not finished."""
-    with runtime.using(session) as held:
-        held.lane.cancel()
-        return _info(held)
+    (held := tenant.session(session)).lane.cancel()
+    return _info(held)
 
 
 @router.get("/{session}/tensors", response_model=models.TensorList)
-async def list_tensors(session: str, runtime: Server) -> object:
-    with runtime.using(session) as held:
+async def list_tensors(session: str, tenant: Caller) -> object:
+    with tenant.using(session) as held:
         things = {handle: promise.value for handle, promise in held.handles.items()}
         return {"tensors": [_kept(k, x) for k, x in things.items() if isinstance(x, Value)]}
 
@@ -65,24 +81,25 @@ async def list_tensors(session: str, runtime: Server) -> object:
     "/{session}/tensors/{handle:path}", response_model=models.Kept, openapi_extra=models.TENSOR_BODY
 )
 async def put_tensor(
-    session: str, handle: str, request: Request, runtime: Server, device: str | None = None
+    session: str, handle: str, request: Request, tenant: Caller, device: str | None = None
 ) -> object:
     """Store a tensor. If the body is bad or cut off, the handle keeps what it had."""
     check_handle(handle)
-    with runtime.using(session) as held:
-        value = Value(await bodies.receive(request, runtime.device(device), held.meter))
+    with tenant.using(session) as held:
+        place = held.device if device is None else tenant.device(device)
+        value = Value(await bodies.receive(request, place, held.meter))
         return _kept(held.keep(value, handle), value)
 
 
 @router.get("/{session}/tensors/{handle:path}", responses=models.TENSOR_REPLY)
-async def get_tensor(session: str, handle: str, request: Request, runtime: Server) -> Response:
+async def get_tensor(session: str, handle: str, request: Request, tenant: Caller) -> Response:
     """JSON, or `.npy` with `Accept: application/x-npy`."""
-    with runtime.using(session) as held:
+    with tenant.using(session) as held:
         return await bodies.send(request, expect(held.find(handle).get(), Value).buffer)
 
 
 @router.delete("/{session}/tensors/{handle:path}", status_code=204)
-async def delete_tensor(session: str, handle: str, runtime: Server) -> None:
-    with runtime.using(session) as held:
+async def delete_tensor(session: str, handle: str, tenant: Caller) -> None:
+    with tenant.using(session) as held:
         expect(held.find(handle).get(), Value)
         del held.handles[handle]

@@ -9,7 +9,7 @@ from fastapi import Response
 
 from tapewire_service.api import bodies, models, routing
 from tapewire_service.api.operands import Operands
-from tapewire_service.api.routing import Server
+from tapewire_service.api.routing import Caller
 from tapewire_service.runtime import backward
 from tapewire_service.runtime.session import value_of
 from tapewire_service.runtime.tapes import Tape, Value
@@ -29,38 +29,38 @@ async def _watch(tape: Tape, operands: Operands, names: Sequence[str | models.Va
 
 @router.post("", response_model=models.TapeInfo)
 async def create_tape(
-    session: str, runtime: Server, body: models.TapeRequest | None = None
+    session: str, tenant: Caller, body: models.TapeRequest | None = None
 ) -> object:
     """A tape records the calls that name it in `tapes` and have an input that it tracks."""
     body = body or models.TapeRequest()
-    with runtime.using(session) as held:
+    with tenant.using(session) as held:
         tape = held.open_tape(body.persistent)
-        await _watch(tape, Operands(runtime, held), body.watch)
+        await _watch(tape, Operands(tenant, held), body.watch)
         return {"id": held.keep(tape)}
 
 
 @router.post("/{tape}/watch", response_model=models.TapeInfo)
-async def watch(session: str, tape: str, body: models.WatchRequest, runtime: Server) -> object:
-    with runtime.using(session) as held:
-        operands = Operands(runtime, held)
+async def watch(session: str, tape: str, body: models.WatchRequest, tenant: Caller) -> object:
+    with tenant.using(session) as held:
+        operands = Operands(tenant, held)
         await _watch(operands.tape(tape), operands, body.watch)
         return {"id": tape}
 
 
 @router.delete("/{tape}", status_code=204)
-async def delete_tape(session: str, tape: str, runtime: Server) -> None:
-    with runtime.using(session) as held:
-        Operands(runtime, held).tape(tape)
+async def delete_tape(session: str, tape: str, tenant: Caller) -> None:
+    with tenant.using(session) as held:
+        Operands(tenant, held).tape(tape)
         del held.handles[tape]
 
 
 @router.post("/{tape}/gradient", response_model=models.GradientReply)
 async def gradient(
-    session: str, tape: str, body: models.GradientRequest, runtime: Server
+    session: str, tape: str, body: models.GradientRequest, tenant: Caller
 ) -> Response:
     """Each source's gradient, or null if it is not connected to a target."""
-    with runtime.using(session) as held:
-        operands = Operands(runtime, held)
+    with tenant.using(session) as held:
+        operands = Operands(tenant, held)
         own, outer = operands.tape(tape), [operands.tape(key) for key in dict.fromkeys(body.tapes)]
         targets = await _values(operands, body.targets)
         sources = await _values(operands, body.sources)
@@ -78,6 +78,5 @@ async def gradient(
             return backward.gradient(own, targets, cotangents, sources, outer, held.meter)
 
         found = await held.lane.run(work)
-        return await bodies.reply(
-            {"gradients": [g and operands.result(g, body.keep) for g in found]}
-        )
+        gradients = [g and operands.result(g, body.keep) for g in found]
+        return await routing.to_the_end(bodies.reply({"gradients": gradients}))

@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -21,16 +21,16 @@ from tapewire.errors import (
 )
 from tapewire.lru import Lru
 from tapewire.wire import commands as c
-from tapewire.wire.replies import Done
+from tapewire.wire.replies import Done, Reply
 from tapewire_service.api import bodies
 from tapewire_service.api.stream.outbox import Outbox
 from tapewire_service.api.stream.tensors import look_up, resolve
 from tapewire_service.runtime import feeding
 from tapewire_service.runtime.feeds import Claim, Feed, Item, parse_spec
-from tapewire_service.runtime.promise import Promise
+from tapewire_service.runtime.promise import Promise, detached
 from tapewire_service.runtime.session import Session, expect
-from tapewire_service.runtime.state import Runtime
 from tapewire_service.runtime.tapes import Value
+from tapewire_service.runtime.tenant import Tenant
 
 _MAX_FILLS = _MAX_BACKLOG = _MAX_REMEMBERED = 1024
 
@@ -55,9 +55,9 @@ class _Taken(NamedTuple):
 
 
 class FeedCommands:
-    def __init__(self, runtime: Runtime, session: Session, outbox: Outbox) -> None:
-        self._runtime, self._session, self._outbox = runtime, session, outbox
-        self._feeds = runtime.feeds
+    def __init__(self, tenant: Tenant, session: Session, outbox: Outbox) -> None:
+        self._tenant, self._session, self._outbox = tenant, session, outbox
+        self._feeds = tenant.feeds
         self._fills: dict[int, _Fill] = {}
         # By feed, the end of the session's latest call that uses it, and that adds to it.
         self._last_call: Lru[str, Promise] = Lru(_MAX_REMEMBERED)
@@ -125,26 +125,31 @@ class FeedCommands:
         self._outbox.answer(number, run())
 
     def _enqueue(self, number: int, command: c.Enqueue) -> None:
-        session, device = self._session, self._runtime.device(command.device)
+        session, device = self._session, self._tenant.device(command.device)
         fill = None if command.fill is None else self._fill(command.fill)
         feed = fill.feed if fill else self._feeds.get(command.feed)
-        operands, timeout = look_up(command.tensors, session), feeding.seconds(command.timeout_ms)
+        timeout = feeding.seconds(command.timeout_ms)
+        try:  # host data counts against the quota from now on, however long it waits
+            operands = [
+                x if isinstance(x, Promise) else Promise.of(resolve(x, device, session))
+                for x in look_up(command.tensors, session)
+            ]
+        except (Error, MemoryError) as error:  # in its turn, this stops a fill
+            operands = [Promise.of(error=detached(error))]
         # Calls that only take matter to a timeout alone. Waiting for them would starve them.
         last_call = (self._last_put if timeout is None else self._last_call).get(feed.name)
 
-        promises = [x for x in operands if isinstance(x, Promise)]
-
         def item() -> Item:
-            values = [expect(resolve(x, device, session), Value) for x in operands]
+            values = [expect(x.get(), Value) for x in operands]
             return Item(tuple([x.buffer for x in values]), command.structure)
 
         async def put() -> None:
             left = await self._in_line(last_call, feed, False, timeout)
-            left = await session.lane.results(promises, left)
-            await feeding.enqueue(self._feeds, feed, item(), left)
+            left = await session.lane.results(operands, left)
+            await feeding.enqueue(self._feeds, session.claimant, feed, item(), left)
 
         def offer() -> bool:
-            if promises or not (last_call is None or last_call.settled):
+            if not all(x.settled for x in operands) or (last_call and not last_call.settled):
                 return False
             with contextlib.suppress(Error):  # `put` then meets it too
                 ready = item()
@@ -195,7 +200,7 @@ class FeedCommands:
         async def take() -> object:
             left = await self._in_line(last_call, feed, True, timeout)
             how = (command.count, command.allow_partial, left, session.meter)
-            async with feeding.dequeue(self._feeds, feed, *how) as item:
+            async with feeding.dequeue(self._feeds, session.claimant, feed, *how) as item:
                 tensors = [
                     {"handle": session.keep(Value(x)), "device": x.device.name, **x.type.to_json()}
                     for x in item.buffers
@@ -249,8 +254,12 @@ class FeedCommands:
         self._feeds.finish(fill.feed, fill.closes or command.failure is not None, command.failure)
         self._outbox.put(Done(number))
 
-    def close(self) -> None:
-        """Consumers must not wait for ever for a producer that has gone."""
+    def close(self, unconfirmed: Sequence[Reply]) -> None:
+        """Items that the client never saw go back, and consumers stop waiting for its fills."""
+        for reply in reversed(unconfirmed):
+            if type(reply) is Done:
+                with contextlib.suppress(Error, MemoryError):  # it has used the handles after all
+                    self.undo_dequeue(reply.command)
         for fill in self._fills.values():
             if fill.closes:
                 self._feeds.finish(fill.feed, True, "its session ended before its fill did")

@@ -8,23 +8,26 @@ from functools import partial
 from typing import Any
 
 from tapewire.errors import Error, InvalidValue
+from tapewire.ir.graph import check_name
+from tapewire.ir.limits import running
 from tapewire.wire import commands as c
 from tapewire.wire.replies import Done, Printed
 from tapewire_service.api.stream.feeds import FeedCommands
 from tapewire_service.api.stream.outbox import Outbox
 from tapewire_service.api.stream.tensors import look_up, resolve, types_on
 from tapewire_service.kernels.table import console
-from tapewire_service.runtime import backward, calls
+from tapewire_service.runtime import backward, calls, checkpoints
 from tapewire_service.runtime.feeding import seconds
 from tapewire_service.runtime.functions import Function
 from tapewire_service.runtime.lane import Job
-from tapewire_service.runtime.promise import Promise, detached, running
-from tapewire_service.runtime.session import Session, check_handle, expect, value_of
-from tapewire_service.runtime.state import Runtime
+from tapewire_service.runtime.promise import Promise, detached
+from tapewire_service.runtime.session import Session, check_handle, expect, operand_of, value_of
 from tapewire_service.runtime.tapes import Tape, Value
+from tapewire_service.runtime.tenant import Tenant
 from tapewire_service.runtime.variables import Variable
 
 Work = Callable[[], Sequence[Any]]
+_LONG = (c.Save, c.Restore, c.Load)  # like calls, these can be cancelled
 
 
 class LaneCommands:
@@ -32,12 +35,12 @@ class LaneCommands:
 
     def __init__(
         self,
-        runtime: Runtime,
+        tenant: Tenant,
         session: Session,
         outbox: Outbox,
         feeds: FeedCommands,
     ) -> None:
-        self._runtime, self._session, self._outbox = runtime, session, outbox
+        self._tenant, self._session, self._outbox = tenant, session, outbox
         self._feeds = feeds
         preparers: dict[type, Callable[[int, Any], Work]] = {
             c.Register: self._register,
@@ -47,6 +50,10 @@ class LaneCommands:
             c.Gradient: self._gradient,
             c.OpenVariable: self._open_variable,
             c.DeleteVariable: self._delete_variable,
+            c.Save: self._save,
+            c.Restore: self._restore,
+            c.Load: self._load,
+            c.DeleteCheckpoint: self._delete_checkpoint,
             c.Sync: self._sync,
             c.Stats: self._stats,
         }
@@ -66,7 +73,7 @@ class LaneCommands:
 
     def _call_at_once(self, command: c.Call) -> bool:
         """Run a brief call of tensors here. With the lane idle, every promise has settled."""
-        session, device = self._session, self._runtime.device(command.device)
+        session, device = self._session, self._tenant.device(command.device)
         function, names = session.find(command.function).value, command.outputs
         if type(function) is not Function or not function.has_brief_plans:
             return False
@@ -103,7 +110,9 @@ class LaneCommands:
         if uses_feeds := type(command) is c.Call and bool(command.takes or command.puts):
             results.append(Promise())
             self._feeds.note_call(command, results[-1])
-        job = Job(work, results, partial(self._outbox.fail, number), computes)
+        job = Job(
+            work, results, partial(self._outbox.fail, number), computes or type(command) in _LONG
+        )
         job.follow(needs, may_overtake=not uses_feeds)
         self._session.lane.submit(job)
 
@@ -112,12 +121,12 @@ class LaneCommands:
         return lambda: [expect(promise.get(), Tape) for promise in promises]
 
     def _register(self, number: int, command: c.Register) -> Work:
-        return lambda: [self._runtime.functions.register(command.definition.encode(), keep=False)]
+        return lambda: [self._tenant.functions.register(command.definition.encode())]
 
     def _call(self, number: int, command: c.Call) -> Work:
-        session, feeds = self._session, self._runtime.feeds
+        session, feeds = self._session, self._tenant.feeds
         promise = session.find(command.function, "function")
-        device, tapes = self._runtime.device(command.device), self._tapes(command.tapes)
+        device, tapes = self._tenant.device(command.device), self._tapes(command.tapes)
         operands = look_up(command.inputs, session)
         takes = [
             calls.Take(
@@ -138,8 +147,8 @@ class LaneCommands:
                 raise InvalidValue(f"the function has {len(function.graph.outputs)} output(s)")
             inputs = [resolve(x, device, session) for x in operands]
             for x in inputs:
-                if x is not None and type(x) is not Variable:
-                    expect(x, Value)
+                if x is not None:
+                    operand_of(x)
             call = calls.Call(function, inputs, device, tapes(), takes, puts, timeout)
             vars(console)["write"] = self._print
             outputs = calls.run(call, session)
@@ -193,8 +202,8 @@ class LaneCommands:
         return work
 
     def _open_variable(self, number: int, command: c.OpenVariable) -> Work:
-        session, variables = self._session, self._runtime.variables
-        device, (operand,) = self._runtime.device(command.device), look_up([command.value], session)
+        session, variables = self._session, self._tenant.variables
+        device, (operand,) = self._tenant.device(command.device), look_up([command.value], session)
 
         def work() -> Sequence[Any]:
             if operand is None:
@@ -214,27 +223,65 @@ class LaneCommands:
 
     def _delete_variable(self, number: int, command: c.DeleteVariable) -> Work:
         promise = self._session.find(command.handle, "variable")
+        delete = self._tenant.variables.delete
+        return self._replying(number, lambda: delete(expect(promise.get(), Variable)))
 
-        def work() -> Sequence[Any]:
-            self._runtime.variables.delete(expect(promise.get(), Variable))
-            self._outbox.put(Done(number))
+    def _replying(self, number: int, work: Callable[[], object]) -> Work:
+        def run() -> Sequence[Any]:
+            self._outbox.put(Done(number, work()))
             return []
 
-        return work
+        return run
+
+    def _save(self, number: int, command: c.Save) -> Work:
+        name, session = check_name(command.name, "a checkpoint's name"), self._session
+        promises = {key: session.find(handle) for key, handle in command.handles.items()}
+
+        def work() -> object:
+            operands = {key: operand_of(x.get()) for key, x in promises.items()}
+            return checkpoints.save(self._tenant.shelf, name, operands, session.meter)
+
+        return self._replying(number, work)
+
+    def _restore(self, number: int, command: c.Restore) -> Work:
+        session = self._session
+        promises = {key: session.find(handle) for key, handle in command.handles.items()}
+
+        def work() -> None:
+            targets = {key: expect(x.get(), Variable) for key, x in promises.items()}
+            checkpoints.restore(self._tenant.shelf, command.name, targets, session.meter)
+
+        return self._replying(number, work)
+
+    def _load(self, number: int, command: c.Load) -> Work:
+        session, device = self._session, self._tenant.device(command.device)
+
+        def work() -> object:
+            found = checkpoints.load(self._tenant.shelf, command.name, device, session.meter)
+            return {
+                k: {"handle": session.keep(x), **x.buffer.type.to_json()} for k, x in found.items()
+            }
+
+        return self._replying(number, work)
+
+    def _delete_checkpoint(self, number: int, command: c.DeleteCheckpoint) -> Work:
+        return self._replying(number, partial(self._tenant.shelf.delete_checkpoint, command.name))
 
     def _sync(self, number: int, command: c.Sync) -> Work:
         if command.closing:
             self._session.lane.wind_down()
-        return partial(self._answer, number, lambda: None)
+        return self._replying(number, self._drain)
 
     def _stats(self, number: int, command: c.Stats) -> Work:
-        return partial(self._answer, number, self._session.stats)
+        def work() -> object:
+            self._drain()
+            return self._session.stats()
 
-    def _answer(self, number: int, value: Callable[[], object]) -> Sequence[Any]:
-        for device in self._runtime.devices.values():
+        return self._replying(number, work)
+
+    def _drain(self) -> None:
+        for device in self._tenant.devices:
             device.synchronize()
-        self._outbox.put(Done(number, value()))
-        return []
 
 
 def _handles_used(command: Any) -> Sequence[object]:
@@ -250,6 +297,8 @@ def _handles_used(command: Any) -> Sequence[object]:
         ]
     if type(command) is c.Watch:
         return [command.tape, *command.handles]
+    if type(command) is c.Save or type(command) is c.Restore:
+        return [*command.handles.values()]
     if type(command) is c.OpenVariable:
         return [command.value]
     return [command.handle] if type(command) is c.DeleteVariable else []

@@ -6,6 +6,8 @@ A message is then handled in the buffer that it was read into, with no task to w
 from __future__ import annotations
 
 import asyncio
+import contextlib
+import socket
 import time
 from collections.abc import Callable
 from typing import Any, cast
@@ -29,22 +31,41 @@ class Handshake(WebSocketsSansIOProtocol):
         await super().run_asgi()
 
 
+def _probe_when_idle(connection: socket.socket) -> None:
+    """The system then finds, within half a minute, a peer that has vanished."""
+    options = {"TCP_KEEPIDLE": 15, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 3}
+    with contextlib.suppress(OSError, AttributeError):
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, True)
+        for name, value in options.items():
+            connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+
+
 class Link(asyncio.BufferedProtocol):
     def __init__(self, scope: Scope) -> None:
         self.on_message: Callable[[memoryview], None] = lambda message: None
         """Raises if the peer has broken the protocol. It must not keep the message."""
         self.on_quiet: Callable[[], None] = lambda: None
         """Comes after a batch of messages, and when writing may go on."""
-        self.writable = asyncio.Event()
-        self.writable.set()
+        self.on_end: Callable[[str], None] = lambda reason: None
+        """Comes when the peer ends its session, or breaks the protocol."""
+        self.on_cut: Callable[[], None] = lambda: None
+        self.is_writable = True
+        self.heard = 0
+        """The bytes that have come."""
         self._transport: asyncio.Transport = scope["extensions"][_EXTENSION]
         self._parser = websocket.Parser(frames.MAX_FRAME_BYTES)
         self._loop, self._busy, self._is_open = asyncio.get_running_loop(), 0.0, True
         self._offered = 0
+        _probe_when_idle(self._transport.get_extra_info("socket"))
         self._uvicorn = self._transport.get_protocol()
         self._transport.pause_reading()  # uvloop chooses how to read when it starts to
         self._transport.set_protocol(self)
         self._transport.resume_reading()
+
+    @staticmethod
+    def is_possible(scope: Scope) -> bool:
+        """It is not if the connection was cut during the handshake."""
+        return not scope["extensions"][_EXTENSION].is_closing()
 
     def send(self, message: bytes, rest: bytes | memoryview = b"") -> None:
         """`rest` is not copied, and must not change."""
@@ -60,10 +81,12 @@ class Link(asyncio.BufferedProtocol):
             self._is_open, self._parser = False, websocket.Parser(0)
             self._transport.write(websocket.closing(code, reason, from_client=False))
             self._loop.call_later(_LINGER, self._transport.abort)
-            if code == websocket.NORMAL:
-                self._transport.close()
-            else:  # closing with its bytes unread would reset the connection
-                self._transport.write_eof()
+            if self._transport.can_write_eof():
+                self._transport.write_eof()  # closing with bytes unread would reset the connection
+
+    def abort(self) -> None:
+        self._is_open = False
+        self._transport.abort()
 
     def get_buffer(self, sizehint: int) -> memoryview:
         space = self._parser.space()
@@ -72,18 +95,23 @@ class Link(asyncio.BufferedProtocol):
 
     def buffer_updated(self, nbytes: int) -> None:
         began = time.monotonic()
+        self.heard += nbytes
         try:
             for opcode, payload in self._parser.messages(nbytes) if self._is_open else ():
                 if opcode == websocket.BINARY:
                     self.on_message(payload)
-                elif opcode == websocket.PING and self.writable.is_set():
+                elif opcode == websocket.PING and self.is_writable:
                     self._transport.write(websocket.control(websocket.PONG, bytes(payload), False))
                 elif opcode == websocket.CLOSE:
-                    self.close(websocket.NORMAL)
+                    if websocket.is_final(payload):
+                        self.on_end("it was closed")
+                    self.close(1000)
+                if not self._is_open:
                     break
         except Error as error:
             self.on_quiet()
             self.close(websocket.PROTOCOL_ERROR, str(error))
+            self.on_end(str(error))
         if nbytes < self._offered:
             self.on_quiet()
         else:  # more is coming, and the replies may share a frame
@@ -99,12 +127,13 @@ class Link(asyncio.BufferedProtocol):
             self._transport.resume_reading()
 
     def pause_writing(self) -> None:
-        self.writable.clear()
+        self.is_writable = False
 
     def resume_writing(self) -> None:
-        self.writable.set()
+        self.is_writable = True
         self._loop.call_soon(self.on_quiet)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._is_open = False
+        self.on_cut()
         self._uvicorn.connection_lost(exc)  # which tells the application

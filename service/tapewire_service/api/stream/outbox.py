@@ -1,13 +1,13 @@
-"""A stream's replies, and the tasks that wait to give one."""
+"""A stream's replies, kept until the client has them, and the tasks that wait to give one."""
 
 from __future__ import annotations
 
 import asyncio
 from collections import deque
 from collections.abc import Coroutine
-from typing import Any
+from typing import Any, NamedTuple
 
-from tapewire.errors import Cancelled, Error, ResourceExhausted
+from tapewire.errors import Cancelled, Error, InvalidValue, ResourceExhausted
 from tapewire.wire import frames
 from tapewire.wire.replies import Data, Done, Failed, Reply
 from tapewire_service.api.stream.link import Link
@@ -18,15 +18,58 @@ _MAX_BATCH = 1024  # replies in a frame
 _BULK = 32 * 1024  # bytes that go straight from their array to the socket
 
 
+class _Frame(NamedTuple):
+    start: bytes
+    data: bytes | memoryview = b""
+    owner: object = None  # of the data, so that its memory still counts
+
+    @property
+    def weight(self) -> int:
+        return len(self.start) + len(self.data) + frames.FRAME_OVERHEAD
+
+
 class Outbox:
-    def __init__(self, link: Link) -> None:
-        self._link, self._loop = link, EventLoop()
+    def __init__(self) -> None:
+        self._link: Link | None = None
+        self._loop, self._room = EventLoop(), asyncio.Event()
+        self._kept: deque[_Frame] = deque()
+        self._confirmed = self._kept_bytes = 0
         self._replies: deque[Reply] = deque()
         self.is_flush_due = False
         """Whoever sets this will call `flush`."""
         self._data_bytes = 0
         self._waits: dict[int, asyncio.Task[None]] = {}
         self._protected: set[int] = set()
+
+    def attach(self, link: Link | None) -> None:
+        self._link = link
+        if link is not None:
+            for frame in self._kept:
+                link.send(frame.start, frame.data)
+            self.flush()
+
+    def confirm(self, received: int) -> None:
+        """The client has so many frames."""
+        if received > self._confirmed + len(self._kept):
+            raise InvalidValue(f"the client cannot have received {received} frames")
+        if len(self._replies) > 4 * _MAX_WAITS:
+            raise InvalidValue("the client does not read its replies")
+        while self._confirmed < received:
+            self._kept_bytes -= self._kept.popleft().weight
+            self._confirmed += 1
+
+    def unconfirmed(self) -> list[Reply]:
+        """The replies on which the client cannot have acted, but for bulk data."""
+        sent = [
+            x for kept in self._kept if not kept.data for x in frames.decode_replies(kept.start)
+        ]
+        return [*sent, *self._replies.copy()]
+
+    def _send(self, frame: _Frame) -> None:
+        assert self._link is not None
+        self._link.send(frame.start, frame.data)
+        self._kept.append(frame)
+        self._kept_bytes += frame.weight
 
     def put(self, reply: Reply) -> None:
         """From any thread. Replies leave in this order, as many to a frame as are ready."""
@@ -35,12 +78,12 @@ class Outbox:
             self.is_flush_due = True
             self._loop.soon(self.flush)
 
-    def put_data(self, number: int, data: memoryview) -> None:
+    def put_data(self, number: int, data: memoryview, owner: object = None) -> None:
         """From the event loop, while it `has_room`. The data must not change until it has left."""
         if len(data) >= _BULK:
             self.flush()
             if not self._replies:
-                self._link.send(frames.start_of_data(number, len(data)), data)
+                self._send(_Frame(frames.start_of_data(number, len(data)), data, owner))
                 return
         self.put(Data(number, data))
         self._data_bytes += len(data)
@@ -48,11 +91,13 @@ class Outbox:
             self.flush()
 
     def has_room(self) -> bool:
-        return self._link.writable.is_set()
+        link = self._link
+        return link is not None and link.is_writable and self._kept_bytes < frames.WINDOW
 
     async def room(self) -> None:
         while not self.has_room():
-            await self._link.writable.wait()
+            self._room.clear()
+            await self._room.wait()
 
     def is_backed_up(self) -> bool:
         return len(self._replies) > 1000
@@ -67,7 +112,8 @@ class Outbox:
         self.is_flush_due, replies = False, self._replies
         while replies and self.has_room():
             self._data_bytes, count = 0, min(len(replies), _MAX_BATCH)
-            self._link.send(frames.encode([replies.popleft() for _ in range(count)]))
+            self._send(_Frame(frames.encode([replies.popleft() for _ in range(count)])))
+        self._room.set()
 
     def answer(self, number: int, work: Coroutine[Any, Any, Any], protected: bool = False) -> None:
         """Reply with the outcome of `work`. A `protected` one outlasts `cancel(None)`."""
@@ -99,5 +145,7 @@ class Outbox:
                 self._waits[key].cancel()
 
     def close(self) -> None:
+        self._link = None
+        self._kept.clear()
         self._protected.clear()
         self.cancel(None)

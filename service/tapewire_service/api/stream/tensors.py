@@ -20,8 +20,8 @@ from tapewire_service.runtime.feeding import seconds
 from tapewire_service.runtime.memory import Buffer
 from tapewire_service.runtime.promise import Promise, detached
 from tapewire_service.runtime.session import Session, check_handle, expect
-from tapewire_service.runtime.state import Runtime
 from tapewire_service.runtime.tapes import Value
+from tapewire_service.runtime.tenant import Tenant
 from tapewire_service.runtime.transfers import Intake, chunks
 
 Operand = Promise | HostArray | None
@@ -62,8 +62,8 @@ def resolve(operand: Operand, device: Device, session: Session) -> Any:
 
 
 class TensorCommands:
-    def __init__(self, runtime: Runtime, session: Session, outbox: Outbox) -> None:
-        self._runtime, self._session, self._outbox = runtime, session, outbox
+    def __init__(self, tenant: Tenant, session: Session, outbox: Outbox) -> None:
+        self._tenant, self._session, self._outbox = tenant, session, outbox
         self._intakes: dict[str, tuple[int, Intake]] = {}
         self.handlers: dict[type, Callable[[int, Any], None]] = {
             c.Upload: self._upload,
@@ -75,7 +75,7 @@ class TensorCommands:
     def _upload(self, number: int, command: c.Upload) -> None:
         def begin() -> Intake:
             type_ = types.parse_concrete(command.dtype, command.shape)
-            return Intake(type_, self._runtime.device(command.device), self._session.meter)
+            return Intake(type_, self._tenant.device(command.device), self._session.meter)
 
         self._session.handles.pop(check_handle(command.handle), None)
         self._advance(number, command.handle, begin, b"")
@@ -112,10 +112,10 @@ class TensorCommands:
         promises = [self._session.find(handle) for handle in command.handles]
 
         outbox = self._outbox
-        if command.span is None and outbox.has_room() and (arrays := _small_and_ready(promises)):
-            for array in arrays:
-                if array.size:
-                    outbox.put_data(number, raw(array))
+        if command.span is None and outbox.has_room() and (buffers := _small_and_ready(promises)):
+            for buffer in buffers:
+                if buffer.array.size:
+                    outbox.put_data(number, raw(buffer.array), buffer)
             outbox.put(Done(number))
             return
 
@@ -124,7 +124,7 @@ class TensorCommands:
             for buffer in [expect(promise.get(), Value).buffer for promise in promises]:
                 async for chunk in chunks(buffer, command.span):
                     await outbox.room()
-                    outbox.put_data(number, raw(chunk))
+                    outbox.put_data(number, raw(chunk), buffer)
                     if chunk.nbytes == CHUNK_BYTES:
                         await asyncio.sleep(0)  # a socket that keeps up never makes this yield
 
@@ -132,11 +132,11 @@ class TensorCommands:
         self._outbox.answer(number, send(), protected=True)
 
 
-def _small_and_ready(promises: Sequence[Promise]) -> list[HostArray] | None:
-    arrays, room = [], CHUNK_BYTES
+def _small_and_ready(promises: Sequence[Promise]) -> list[Buffer] | None:
+    buffers, room = [], CHUNK_BYTES
     for promise in promises:
         if type(value := promise.value) is not Value or not value.buffer.device.is_host:
             return None
-        arrays.append(value.buffer.array)
-        room -= arrays[-1].nbytes
-    return arrays if room >= 0 else None
+        buffers.append(value.buffer)
+        room -= value.buffer.array.nbytes
+    return buffers if room >= 0 else None

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import threading
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
+from tapewire.errors import Error, Unavailable
 from tapewire.ir.dtypes import INT64, HostArray
 from tapewire.ir.elementwise import POINTWISE
 from tapewire.lru import Lru
@@ -18,6 +21,8 @@ from tapewire_service.devices.base import Device
 from tapewire_service.devices.cuda.products import Products
 from tapewire_service.devices.cuda.staging import Staging
 from tapewire_service.kernels.table import KERNELS
+
+_LEAD = 8  # calls, trips or long steps that a thread may have in the card's queue
 
 
 class CudaDevice(Device):
@@ -34,10 +39,11 @@ class CudaDevice(Device):
         self._compiled: Lru[Kernel, Any] = Lru(1024)
         with cupy.cuda.Device(index):
             free, _ = cupy.cuda.runtime.memGetInfo()
-            self.memory_bytes = int(free * memory_fraction)
+            super().__init__(int(free * memory_fraction), places=2)
             self._stream = cupy.cuda.Stream(non_blocking=True)
             self._pool = cupy.cuda.MemoryPool()
             self._pool.set_limit(size=self.memory_bytes)
+        self._marks = threading.local()
         self.library = {**KERNELS, "matmul": Products()}
         with self.active():
             self._staging = Staging(cupy, cupyx, self._stream)
@@ -47,13 +53,37 @@ class CudaDevice(Device):
         # CuPy keeps all of these per thread. With every use on one stream, the pool may hand out
         # memory again as soon as it is dropped.
         cuda = self.xp.cuda
-        with (
-            cuda.Device(self._index),
-            self._stream,
-            cuda.using_allocator(self._pool.malloc),
-            self._errstate(linalg="raise"),  # else a failed factorization gives garbage
-        ):
-            yield
+        try:
+            with (
+                cuda.Device(self._index),
+                self._stream,
+                cuda.using_allocator(self._pool.malloc),
+                self._errstate(linalg="raise"),  # else a failed factorization gives garbage
+            ):
+                yield
+        except Exception as error:
+            if isinstance(error, Error | MemoryError) or not self._has_failed():
+                raise
+            raise Unavailable(f"{self.fault}; the server has to restart") from None
+
+    def _has_failed(self) -> bool:
+        """After a sticky error every CUDA call fails, whichever library met it first."""
+        try:
+            with self.xp.cuda.Device(self._index):
+                self._stream.synchronize()
+        except RuntimeError as error:
+            self.fault = self.fault or f"{self.name} has failed for good ({error})"
+        return self.fault is not None
+
+    def pace(self) -> None:
+        marks: deque[Any] = vars(self._marks).setdefault("events", deque())
+        with self.active():
+            if len(marks) < _LEAD:
+                marks.append(self.xp.cuda.Event(block=True, disable_timing=True))
+            else:
+                marks.rotate(-1)
+                marks[-1].synchronize()
+            marks[-1].record(self._stream)
 
     def launchers(self, launches: Sequence[Launch]) -> list[Callable[..., None]]:
         return [self._launcher(launch) for launch in launches]

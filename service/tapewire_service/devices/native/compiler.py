@@ -17,6 +17,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
+from tapewire.ir.limits import check_progress
 from tapewire.lru import Lru
 from tapewire_service.compiler import c_source
 from tapewire_service.compiler.kernel import Kernel
@@ -31,6 +32,7 @@ _TUNINGS = (("-march=native", "-mprefer-vector-width=512"), ("-march=native",), 
 _SCHEDULING = ("-fschedule-insns", "-fsched-pressure")
 IN_REGISTERS = ("-fpeel-loops", "-fno-tree-loop-distribute-patterns")  # for arrays of known sizes
 _MAX_FILES = 4096
+_BATCH = 64  # kernels in one run of the compiler, which cannot be cancelled
 
 
 class CompilerError(Exception):
@@ -139,8 +141,10 @@ class CCompiler:
         symbols = {x: symbol for x in kernels if (symbol := self._loaded.get(x))}
         names = {x: self._name(c_source.function(x, "kernel")) for x in {*kernels} - {*symbols}}
         libraries = {name: found for name in names.values() if (found := self._open(name))}
-        if missing := {name: kernel for kernel, name in names.items() if name not in libraries}:
-            libraries |= self._build_all(missing)
+        missing = [(name, kernel) for kernel, name in names.items() if name not in libraries]
+        for start in range(0, len(missing), step := _BATCH * self._jobs):
+            check_progress()
+            libraries |= self._build_all(dict(missing[start : start + step]))
         for kernel, name in names.items():
             symbols[kernel] = self._loaded.put(kernel, libraries[name].symbol(name))
         return [symbols[kernel] for kernel in kernels]

@@ -1,0 +1,81 @@
+"""Prometheus metrics. Only an admin's token sees those of other namespaces."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from prometheus_client import Counter, Histogram, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from tapewire_service.runtime.namespace import Namespace
+from tapewire_service.runtime.state import Runtime
+
+_GAUGES = {
+    "sessions": "Open sessions",
+    "functions": "Defs in memory",
+    "variables": "Named variables",
+    "feeds": "Feeds",
+    "feed_items": "Items in all feeds",
+    "feed_waiters": "Calls and requests that wait on a feed",
+    "live_tensors": "Arrays on all devices",
+    "live_bytes": "Bytes in those arrays",
+    "disk_bytes": "Bytes of checkpoints and stored defs",
+}
+_COUNTERS = {"calls": "Runs of a function", "fused_kernels_run": "Launches of generated kernels"}
+
+
+def usage(runtime: Runtime, namespace: Namespace) -> dict[str, int]:
+    """It reads the disk, so it is not for the event loop."""
+    feeds, meter = namespace.feeds.all(), namespace.meter
+    return {
+        "sessions": sum(tenant.namespace is namespace for tenant, _ in runtime.sessions()),
+        "functions": len(namespace.functions),
+        "variables": len(namespace.variables.all()),
+        "feeds": len(feeds),
+        "feed_items": sum(len(feed.items) for feed in feeds),
+        "feed_waiters": sum(len(feed.claims) for feed in feeds),
+        "live_tensors": meter.tensors,
+        "live_bytes": meter.bytes,
+        "disk_bytes": namespace.shelf.used_bytes(),
+        "calls": meter.calls,
+        "fused_kernels_run": meter.launches,
+    }
+
+
+class Traffic:
+    def __init__(self) -> None:
+        labels = ["method", "route", "status"]
+        self.requests = Counter("tapewire_requests", "HTTP requests", labels, registry=None)
+        self.seconds = Histogram("tapewire_request_seconds", "Their time", ["route"], registry=None)
+        self.resumes = Counter(
+            "tapewire_resumes", "Sessions that went on after a cut", registry=None
+        )
+
+    def record(self, method: str, route: str, status: int, seconds: float) -> None:
+        self.requests.labels(method, route, status).inc()
+        if status != 101:  # a stream's time says nothing of its speed
+            self.seconds.labels(route).observe(seconds)
+
+
+@dataclass
+class Report:
+    runtime: Runtime
+    traffic: Traffic
+    namespaces: list[Namespace]
+
+    def collect(self) -> Iterator[Metric]:
+        usages = {x.name: usage(self.runtime, x) for x in self.namespaces}
+        for key, meaning in (_GAUGES | _COUNTERS).items():
+            kind = GaugeMetricFamily if key in _GAUGES else CounterMetricFamily
+            family = kind(f"tapewire_{key}", meaning, labels=["namespace"])
+            for name, numbers in usages.items():
+                family.add_metric([name], numbers[key])
+            yield family
+        for key, meaning in (("memory_bytes", "What it has"), ("used_bytes", "What tensors hold")):
+            family = GaugeMetricFamily(f"tapewire_device_{key}", meaning, labels=["device"])
+            for device in self.runtime.devices:
+                family.add_metric([device.name], getattr(device, key))
+            yield family
+        for collector in (*vars(self.traffic).values(), ProcessCollector(registry=None)):
+            yield from collector.collect()

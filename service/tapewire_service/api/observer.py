@@ -1,0 +1,58 @@
+"""Gives each request an id, a line in the log, and a place in the metrics."""
+
+from __future__ import annotations
+
+import logging
+import re
+import secrets
+import time
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from tapewire_service.api.gate import PROBES
+from tapewire_service.api.metrics import Traffic
+from tapewire_service.logs import request_id
+
+log = logging.getLogger("tapewire.requests")
+_STARTS = ("http.response.start", "websocket.http.response.start", "websocket.accept")
+
+
+class Observer:
+    """It logs a route's pattern and a token's name, and nothing that could hold a token."""
+
+    def __init__(self, app: ASGIApp, traffic: Traffic) -> None:
+        self._app, self._traffic = app, traffic
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            await self._app(scope, receive, send)
+            return
+        given = Headers(scope=scope).get("x-request-id", "")
+        id_ = given if re.fullmatch(r"[A-Za-z0-9.:-]{1,64}", given) else secrets.token_hex(8)
+        request_id.set(id_)
+        began, status = time.monotonic(), 500
+
+        async def send_with_id(message: Message) -> None:
+            nonlocal status
+            if message["type"] in _STARTS:
+                status = message.get("status", 101)
+                message["headers"] = [*message.get("headers", ()), (b"x-request-id", id_.encode())]
+            await send(message)
+
+        try:
+            await self._app(scope, receive, send_with_id)
+        finally:
+            self._record(scope, status, time.monotonic() - began)
+
+    def _record(self, scope: Scope, status: int, seconds: float) -> None:
+        route, tenant = getattr(scope.get("route"), "path_format", ""), scope["state"].get("tenant")
+        method = scope.get("method", "GET")
+        self._traffic.record(method, route, status, seconds)
+        is_routine = status == 200 and route in (*PROBES, "/metrics")
+        fields = {"method": method, "route": route, "status": status, "ms": round(seconds * 1e3, 1)}
+        fields |= {
+            "token_name": tenant and tenant.token.name,
+            "client": (scope["client"] or [""])[0],
+        }
+        log.log(logging.DEBUG if is_routine else logging.INFO, "Request", extra={"fields": fields})

@@ -1,0 +1,156 @@
+"""A session's end of the stream. Commands are handled on arrival, and never block."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Callable
+from typing import Any
+
+from tapewire.errors import InvalidValue, quote
+from tapewire.wire import commands as c
+from tapewire.wire import frames, websocket
+from tapewire.wire.replies import Ack, Received, Welcome
+from tapewire_service.api.stream.feeds import FeedCommands
+from tapewire_service.api.stream.lane import LaneCommands
+from tapewire_service.api.stream.link import Link
+from tapewire_service.api.stream.outbox import Outbox
+from tapewire_service.api.stream.tensors import TensorCommands
+from tapewire_service.runtime.lane import Job
+from tapewire_service.runtime.promise import detached
+from tapewire_service.runtime.tenant import Tenant
+
+_MAX_BACKLOG = 1 << 18  # jobs in the lane; a client that keeps to its window has far fewer
+_PATIENCE = 10  # leases, for a client that is connected but silent, as under a debugger
+
+
+class Stream:
+    """It outlasts its connections by the lease. `forget` is called when it ends."""
+
+    def __init__(self, tenant: Tenant, lease: float, forget: Callable[[], object]) -> None:
+        self._tenant, self._lease, self._forget = tenant, lease, forget
+        self.session = session = tenant.open_session(lease)
+        self.attempt = 0
+        """The client's number for its latest connection."""
+        self._outbox = outbox = Outbox()
+        self._link: Link | None = None
+        self._feeds = FeedCommands(tenant, session, outbox)
+        self._handlers: dict[type, Callable[[int, Any], None]] = {
+            **self._feeds.handlers,
+            **TensorCommands(tenant, session, outbox).handlers,
+            **LaneCommands(tenant, session, outbox, self._feeds).handlers,
+            c.Cancel: self._cancel,
+            c.List: self._list,
+        }
+        self._next = 0  # the number of the next command
+        self._unconfirmed = 0  # bytes of the client's frames
+        self._credit = self._marked = 0  # the cost of all commands, and of those with an Ack due
+        self._queued = self._finished = 0  # the same without uploads, which skip the lane
+        session.on_close = self._end
+
+    def attach(self, link: Link, received: int) -> None:
+        """The client has `received` so many frames. Any earlier connection is dropped."""
+        self._outbox.confirm(received)
+        old, self._link, session = self._link, link, self.session
+        if old is not None:
+            old.abort()
+        link.on_message, link.on_quiet = self._receive, self._outbox.flush
+        link.on_end = lambda reason: self._tenant.close_session(session, reason)
+        link.on_cut = lambda: self._detach(link)
+        others = [x.name for x in self._tenant.devices if x is not session.device]
+        welcome = Welcome(session.id, [session.device.name, *others], self._lease, self._next)
+        link.send(frames.encode([welcome]))
+        self._outbox.attach(link)
+        session.users = 1
+        session.feeds.set_away(session.claimant, False)
+        self._beat(link, 0, time.monotonic())
+
+    def _detach(self, link: Link) -> None:
+        if link is self._link:
+            self._link, session = None, self.session
+            self._outbox.attach(None)
+            session.users, session.last_used = 0, time.monotonic()
+            session.feeds.set_away(session.claimant, True)
+
+    def _beat(self, link: Link, heard: int, heard_at: float) -> None:
+        """Only a client that has been heard is answered, so it notices silence either way."""
+        if link is not self._link:
+            return
+        if link.heard > heard:
+            heard_at = time.monotonic()
+            if self._outbox.has_room():
+                self._outbox.put(Received(self._next))
+        elif time.monotonic() - heard_at > _PATIENCE * self._lease:
+            self._tenant.close_session(self.session, "its client was silent for too long")
+        pause, loop = frames.heartbeat(self._lease), asyncio.get_running_loop()
+        loop.call_later(pause, self._beat, link, link.heard, heard_at)
+
+    def _receive(self, frame: memoryview) -> None:
+        """Raises only if the peer has broken the protocol."""
+        self._outbox.is_flush_due = True  # by the link
+        first, received, commands = frames.decode_commands(frame)
+        if first != self._next:
+            raise InvalidValue(f"expected command {self._next}, not {first}")
+        if self.session.lane.backlog() > _MAX_BACKLOG:
+            raise InvalidValue("the client has overrun its window")
+        self._outbox.confirm(received)
+        self._next += len(commands)
+        self._unconfirmed += len(frame) + frames.FRAME_OVERHEAD
+        if self._unconfirmed >= frames.RECEIPT_BYTES:
+            self._unconfirmed = 0
+            self._outbox.put(Received(self._next))
+        for number, command in enumerate(commands, first):
+            try:
+                self._handlers[type(command)](number, command)
+            except Exception as error:
+                self._outbox.fail(number, detached(error))
+            if cost := frames.cost(command):
+                self._charge(number, command, cost)
+
+    def _charge(self, number: int, command: c.Command, cost: int) -> None:
+        self._credit += cost
+        if type(command) is not c.Chunk:
+            self._queued += cost
+            if self._queued - self._finished > 4 * frames.WINDOW:
+                raise InvalidValue("the client has overrun its window")
+        if self._credit - self._marked >= frames.WINDOW // 8:
+            self._marked, queued, ack = self._credit, self._queued, Ack(number, self._credit)
+
+            def acknowledge() -> tuple[()]:
+                self._finished = queued
+                self._outbox.put(ack)
+                return ()
+
+            if self.session.lane.is_idle():
+                acknowledge()
+            else:
+                self.session.lane.submit(Job(acknowledge))
+
+    def _cancel(self, number: int, command: c.Cancel) -> None:
+        if command.command is None:
+            self.session.lane.cancel()
+        else:
+            self._feeds.undo_dequeue(command.command)
+        self._outbox.cancel(command.command)
+
+    def _list(self, number: int, command: c.List) -> None:
+        tenant = self._tenant
+        kinds: dict[str, Callable[[], list[str]]] = {
+            "functions": lambda: [x["id"] for x in tenant.functions.summaries()],
+            "variables": lambda: [*tenant.variables.all()],
+            "feeds": lambda: [feed.name for feed in tenant.feeds.all()],
+            "checkpoints": lambda: [x["name"] for x in tenant.shelf.checkpoints()],
+        }
+        if command.kind not in kinds:
+            raise InvalidValue(f"cannot list {quote(command.kind)}; the kinds are {[*kinds]}")
+        self._outbox.answer(number, asyncio.to_thread(kinds[command.kind]))
+
+    def _end(self, reason: str) -> None:
+        self._forget()
+        self._feeds.close(self._outbox.unconfirmed())
+        link, self._link = self._link, None
+        if link is not None:
+            self._outbox.flush()
+            link.close(websocket.ENDED, reason)
+        self._outbox.close()
+        self._handlers.clear()  # they refer back here, and hold half-finished uploads

@@ -1,0 +1,17 @@
+"""The `tapewire` command."""
+
+from __future__ import annotations
+
+import typer
+
+from tapewire_service.cli import doctor, reports, serve, tokens
+from tapewire_service.cli.output import command
+
+app = typer.Typer(
+    help="Run NumPy functions, with gradients, for clients somewhere else.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+)
+command(app, serve.serve, reports.status, reports.sessions, reports.feeds, doctor.doctor)
+app.add_typer(tokens.app, name="token")

@@ -1,0 +1,83 @@
+"""`tapewire doctor`: whether this machine can serve, and gives NumPy's answers."""
+
+from __future__ import annotations
+
+import logging
+import os
+import shlex
+import subprocess
+import tempfile
+from collections.abc import Iterator, Sequence
+from importlib import metadata
+
+import typer
+
+from tapewire.errors import Error
+from tapewire_service.cli.output import size, table
+from tapewire_service.cli.serve import KERNELS, DataDir, DeviceNames, settings_of
+from tapewire_service.devices import discovery
+from tapewire_service.runtime import self_test
+from tapewire_service.settings import Settings
+
+Finding = tuple[str, str, str]  # the verdict, what was checked, and what was found
+
+
+def _first_line(command: Sequence[str]) -> str | None:
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, timeout=30, check=True)
+    except (OSError, subprocess.SubprocessError):
+        return None
+    return done.stdout.partition("\n")[0]
+
+
+def _tools() -> Iterator[Finding]:
+    versions = ", ".join(f"{x} {metadata.version(x)}" for x in ("tapewire", "numpy"))
+    yield "ok", "Versions", versions
+    driver = _first_line(["nvidia-smi", "--query-gpu=driver_version,name", "--format=csv,noheader"])
+    yield ("ok", "Driver", driver) if driver else ("note", "Driver", "nvidia-smi finds no card")
+    cupy, count, reason = discovery.find_gpus()
+    if count:
+        yield "ok", "CuPy", f"{getattr(cupy, '__version__', '')}; {reason}"
+    else:
+        yield "warning" if driver else "note", "CuPy", reason
+    compiler = _first_line([*shlex.split(os.environ.get("CC") or "cc"), "--version"])
+    remedy = "none, so the CPU runs unfused; install gcc or clang, or set CC"
+    yield "ok" if compiler else "warning", "C compiler", compiler or remedy
+
+
+def _storage(settings: Settings) -> Finding:
+    directory = settings.directory
+    try:
+        directory.mkdir(parents=True, exist_ok=True, mode=0o700)
+        with tempfile.TemporaryFile(dir=directory, buffering=0) as file:
+            file.write(b"?")
+    except OSError as error:
+        return "FAILED", "Data directory", f"{directory}: {error.strerror}"
+    return "ok", "Data directory", str(directory)
+
+
+def _devices(settings: Settings) -> Iterator[Finding]:
+    try:
+        devices = discovery.open_devices(
+            settings.device_names, settings.kernel_cache, settings.gpu_memory
+        )
+    except (Error, RuntimeError, MemoryError) as error:
+        yield "FAILED", "Devices", str(error)
+        return
+    for device in devices:
+        about = f"{device.description}, {size(device.memory_bytes)}, {KERNELS[device.kernels]}"
+        try:
+            self_test.run(device)
+        except Exception as error:
+            yield "FAILED", device.name, f"{about}: {error}"
+        else:
+            yield "ok", device.name, f"{about}; values and gradients match NumPy"
+
+
+def doctor(data_dir: DataDir = None, devices: DeviceNames = None) -> None:
+    """Check the driver, CuPy, the compiler and the disk, and test each device against NumPy."""
+    settings = settings_of(data_dir=data_dir, devices=devices)
+    logging.disable(logging.WARNING)  # the table says the same
+    findings = [*_tools(), _storage(settings), *_devices(settings)]
+    table(["", "Check", "Found"], findings)
+    raise typer.Exit(int(any(verdict == "FAILED" for verdict, *_ in findings)))

@@ -1,0 +1,49 @@
+"""How commands print, and how they fail."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+
+import typer
+from pydantic import ValidationError
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from tapewire.errors import Error
+
+
+def command(app: typer.Typer, *functions: Callable[..., None]) -> None:
+    """Add commands that report an `Error` or a bad setting in one line."""
+    for function in functions:
+        app.command()(_reporting(function))
+
+
+def _reporting(function: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(function)
+    def run(**arguments: object) -> None:
+        try:
+            function(**arguments)
+        except (ValidationError, Error) as error:
+            faults = error.errors() if isinstance(error, ValidationError) else []
+            reason = "; ".join(f"{x['loc'][0]}: {x['msg']}" for x in faults) or error
+            typer.echo(f"Error: {reason}", err=True)
+            raise typer.Exit(2) from None
+
+    return run
+
+
+def size(count: int | None) -> str:
+    if count is None:
+        return "-"
+    power = min((len(str(count)) - 1) // 3, 4)
+    return f"{count / 1000**power:.4g} {('B', 'kB', 'MB', 'GB', 'TB')[power]}"
+
+
+def table(heads: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Cells are plain text, and no line is cut."""
+    grid = Table(*heads, box=None, pad_edge=False)
+    for row in rows:
+        grid.add_row(*(Text("-" if x is None else str(x)) for x in row))
+    Console(width=1000).print(grid)

@@ -1,0 +1,126 @@
+"""The commands that ask a running server how it is. They send TAPEWIRE_TOKEN."""
+
+from __future__ import annotations
+
+import json
+import os
+import ssl
+from datetime import timedelta
+from typing import Annotated, Any
+
+import httpx
+import typer
+
+from tapewire import errors
+from tapewire_service.cli.output import size, table
+from tapewire_service.cli.serve import settings_of
+
+Url = Annotated[
+    str | None, typer.Option(envvar="TAPEWIRE_URL", show_default="the server on this machine")
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print the server's reply as it is.")]
+
+
+def _get(url: str | None, path: str) -> Any:
+    settings = settings_of()
+    url = url or f"{'https' if settings.tls_cert else 'http'}://localhost:{settings.port}"
+    url = (url if "://" in url else f"http://{url}").rstrip("/")
+    headers = {"Authorization": f"Bearer {os.environ['TAPEWIRE_TOKEN']}"} if settings.token else {}
+    try:
+        trust = ssl.create_default_context()
+        reply = httpx.get(url + path, headers=headers, timeout=30, trust_env=False, verify=trust)
+        if reply.is_success:
+            return reply.json()
+        fault = reply.json()["error"]
+        raise errors.by_code(fault["code"])(f"the server at {url} refused: {fault['message']}")
+    except (httpx.HTTPError, httpx.InvalidURL) as error:
+        raise errors.Unavailable(f"cannot connect to {url}: {error}") from None
+    except (json.JSONDecodeError, UnicodeError, KeyError, TypeError):
+        raise errors.Unavailable(f"{url} is not a Tapewire server") from None
+
+
+def _widest(url: str | None, kind: str) -> Any:
+    try:
+        return _get(url, f"/v1/admin/{kind}")
+    except errors.Forbidden:
+        return _get(url, f"/v1/{kind}")
+
+
+def status(url: Url = None, as_json: AsJson = False) -> None:
+    """Show a server's devices, and what each namespace holds."""
+    reply = _get(url, "/v1/status")
+    if as_json:
+        return typer.echo(json.dumps(reply))
+    token, uptime = reply["token"], timedelta(seconds=reply["uptime_ms"] // 1000)
+    typer.echo(f"Tapewire {reply['version']}, up {uptime}")
+    typer.echo(
+        f"Token {token['name']}: scope {token['scope']}, memory {size(token['memory'])}, "
+        f"disk {size(token['disk'])}, sessions {token['sessions']}, "
+        f"seconds {token['seconds'] or '-'}\n"
+    )
+    table(
+        ["Device", "Used", "Memory", "Sessions", "Description"],
+        [
+            (
+                x["name"],
+                size(x["used_bytes"]),
+                size(x["memory_bytes"]),
+                x["sessions"],
+                x["description"],
+            )
+            for x in reply["devices"]
+        ],
+    )
+    typer.echo()
+    counts = ["sessions", "variables", "feeds", "calls"]
+    table(
+        ["Namespace", "Memory", "Disk", *map(str.capitalize, counts)],
+        [
+            (name, size(x["live_bytes"]), size(x["disk_bytes"]), *map(x.get, counts))
+            for name, x in reply["namespaces"].items()
+        ],
+    )
+    return None
+
+
+def sessions(url: Url = None, as_json: AsJson = False) -> None:
+    """List the token's sessions; for an admin, everyone's."""
+    reply = _widest(url, "sessions")
+    if as_json:
+        return typer.echo(json.dumps(reply))
+    plain = ["id", "token", "carrier", "device", "pending"]
+    return table(
+        [*map(str.capitalize, plain), "Tensors", "Memory", "Idle"],
+        [
+            (
+                *map(x.get, plain),
+                x["live_tensors"],
+                size(x["live_bytes"]),
+                f"{x['idle_ms'] // 1000} s",
+            )
+            for x in reply["sessions"]
+        ],
+    )
+
+
+def feeds(url: Url = None, as_json: AsJson = False) -> None:
+    """List the token's feeds; for an admin, everyone's."""
+    reply = _widest(url, "feeds")
+    if as_json:
+        return typer.echo(json.dumps(reply))
+    groups = reply.get("namespaces") or {None: reply.get("feeds", [])}
+    return table(
+        ["Namespace", "Feed", "Items", "Capacity", "Waiting", "State"],
+        [
+            (
+                name,
+                x["name"],
+                x["size"],
+                x["capacity"],
+                x["waiting"],
+                "closed" if x["closed"] else "open",
+            )
+            for name, group in groups.items()
+            for x in group
+        ],
+    )

@@ -1,0 +1,65 @@
+"""`tapewire serve`."""
+
+from __future__ import annotations
+
+import logging
+import os
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from tapewire_service import logs
+from tapewire_service.devices import heap
+from tapewire_service.server import Server
+from tapewire_service.settings import Settings
+
+log = logging.getLogger(__name__)
+KERNELS = {"c": "fused C kernels", "cuda": "fused CUDA kernels", "numpy": "plain NumPy"}
+
+
+def _flag(text: str, default: str | bool = False) -> Any:
+    return typer.Option(help=text, show_default=default)
+
+
+DataDir = Annotated[
+    Path | None, _flag("Holds tokens, checkpoints and saved state.", "~/.local/share/tapewire")
+]
+DeviceNames = Annotated[str | None, _flag("Such as gpu:0,cpu:0.", "every GPU, else the CPU")]
+
+
+def settings_of(**flags: Any) -> Settings:
+    return Settings(**{name: value for name, value in flags.items() if value is not None})
+
+
+def _announce(server: Server) -> None:
+    for device in server.runtime.devices:
+        log.info("Device %s: %s, %s", device.name, device.description, KERNELS[device.kernels])
+    log.info("Data in %s", server.runtime.catalog.folder.parent)
+    if server.runtime.is_open():
+        log.info("Any user of this machine may connect, until `tapewire token create NAME`")
+    log.info("Serving on %s", server.url)
+
+
+def serve(
+    host: Annotated[str | None, _flag("Any but loopback needs a token.", "127.0.0.1")] = None,
+    port: Annotated[int | None, _flag("0 takes a free one.", "8470")] = None,
+    data_dir: DataDir = None,
+    devices: DeviceNames = None,
+    gpu_memory: Annotated[float | None, _flag("The share of a card's free memory.", "0.9")] = None,
+    lease: Annotated[float | None, _flag("Seconds that a session outlasts a cut.", "60")] = None,
+    compile_seconds: Annotated[float | None, _flag("The longest for one def.", "300")] = None,
+    tls_cert: Annotated[Path | None, _flag("Serve HTTPS with this PEM certificate.")] = None,
+    tls_key: Annotated[Path | None, _flag("Its key, if that is in a file of its own.")] = None,
+    log_format: Annotated[str | None, _flag("json or text.", "text on a terminal")] = None,
+    log_level: Annotated[str | None, _flag("debug, info, warning or error.", "info")] = None,
+) -> None:
+    """Run a server. Each flag has a TAPEWIRE_* variable, and TAPEWIRE_TOKEN is an admin's token."""
+    settings = settings_of(**locals())
+    heap.prepare()
+    as_json = settings.log_format == "json" if settings.log_format else not sys.stderr.isatty()
+    logs.configure(as_json, settings.log_level)
+    server = Server(settings, _announce)
+    server.on_stopped = os._exit  # an ordinary exit would wait for work that cannot be cancelled
+    server.serve_forever()

@@ -1,0 +1,80 @@
+"""`tapewire token`, which works on the data directory, whether or not a server is running."""
+
+from __future__ import annotations
+
+import math
+from contextlib import closing
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from pydantic import ByteSize, TypeAdapter, ValidationError
+
+from tapewire.errors import InvalidValue, quote
+from tapewire_service.cli.output import command, size, table
+from tapewire_service.cli.serve import DataDir, settings_of
+from tapewire_service.store.tokens import Limits, Scope, Tokens
+
+app = typer.Typer(help="Create, list and revoke tokens. Changes act at once.", no_args_is_help=True)
+
+
+def _open(data_dir: Path | None) -> closing[Tokens]:
+    return closing(Tokens(settings_of(data_dir=data_dir).directory))
+
+
+def _bytes(text: str | None) -> int | None:
+    try:
+        if text is None or (count := int(TypeAdapter(ByteSize).validate_python(text))) < 2**63:
+            return None if text is None else count
+    except (ValidationError, OverflowError):
+        pass
+    raise InvalidValue(f"a size looks like 500MB or 8GiB, not {quote(text)}")
+
+
+def create(
+    name: str,
+    scope: Annotated[Scope, typer.Option(help="call only runs registered functions.")] = "full",
+    namespace: Annotated[
+        str | None, typer.Option(help="Another token's, to share it.", show_default="NAME")
+    ] = None,
+    memory: Annotated[str | None, typer.Option(help="On all devices, such as 8GB.")] = None,
+    disk: Annotated[str | None, typer.Option(help="For checkpoints and defs.")] = None,
+    sessions: Annotated[int, typer.Option(min=1, max=2**31, help="At once.")] = Limits().sessions,
+    seconds: Annotated[float | None, typer.Option(help="For one call.")] = None,
+    data_dir: DataDir = None,
+) -> None:
+    """Print a new token. Only its hash is kept, so this is the one time that it is shown."""
+    if seconds is not None and not 0 < seconds < math.inf:
+        raise InvalidValue(f"a call's limit is a positive number of seconds, not {seconds}")
+    limits = Limits(_bytes(memory), _bytes(disk), sessions, seconds)
+    with _open(data_dir) as tokens:
+        typer.echo(tokens.create(name, namespace or name, scope, limits))
+
+
+def list_tokens(data_dir: DataDir = None) -> None:
+    """Show the valid tokens, and their limits."""
+    with _open(data_dir) as tokens:
+        table(
+            ["Name", "Namespace", "Scope", "Memory", "Disk", "Sessions", "Seconds"],
+            [
+                (
+                    x.name,
+                    x.namespace,
+                    x.scope,
+                    size(x.limits.memory),
+                    size(x.limits.disk),
+                    *x.limits[2:],
+                )
+                for x in (tokens.valid() or {}).values()
+            ],
+        )
+
+
+def revoke(name: str, data_dir: DataDir = None) -> None:
+    """End a token and its sessions. Its namespace stays, for a new token of the same name."""
+    with _open(data_dir) as tokens:
+        tokens.revoke(name)
+
+
+list_tokens.__name__ = "list"
+command(app, create, list_tokens, revoke)

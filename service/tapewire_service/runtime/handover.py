@@ -1,0 +1,91 @@
+"""Named variables and feeds, from a server that stops to the one that starts next."""
+
+from __future__ import annotations
+
+import logging
+from collections import deque
+from collections.abc import Callable
+from contextlib import closing
+from functools import cache
+from typing import Any
+
+from tapewire.errors import quote
+from tapewire_service.devices.base import Device
+from tapewire_service.runtime import checkpoints
+from tapewire_service.runtime.feeds import Feed, Item, parse_spec
+from tapewire_service.runtime.memory import Buffer
+from tapewire_service.runtime.namespace import Namespace
+from tapewire_service.store import files, layout
+from tapewire_service.store.catalog import Catalog
+from tapewire_service.store.files import Draft, Stored
+
+log = logging.getLogger(__name__)
+_SETTINGS = (
+    "name",
+    "structure",
+    "capacity",
+    "producers",
+    "finished",
+    "started",
+    "closed",
+    "failure",
+)
+
+
+def leave(namespace: Namespace, catalog: Catalog) -> bool:
+    """Its feeds must be shut. Returns whether everything could be kept."""
+    keys: dict[Buffer, str] = {}  # one that is shared is stored once
+    lost, kept_variables, kept_feeds = [], [], []
+
+    def refer(buffer: Buffer) -> list[str]:
+        return [keys.setdefault(buffer, str(len(keys))), buffer.device.name]
+
+    for name, (variable, buffer) in namespace.variables.freeze().items():
+        if buffer is None or buffer.device.fault:
+            lost.append(f"the variable {quote(name)}")
+        else:
+            tensor = refer(buffer)
+            kept_variables.append({"name": name, "trainable": variable.trainable, "tensor": tensor})
+    for feed in namespace.feeds.all():
+        entry = {key: getattr(feed, key) for key in _SETTINGS}
+        items = [*feed.items]
+        if any(x.device.fault for item in items for x in item.buffers):
+            lost.append(f"the items of the feed {quote(feed.name)}")
+            entry.update(closed=True, failure=f"{len(items)} item(s) were lost with a device")
+            items = []
+        entry["spec"] = feed.describe()["spec"]
+        entry["items"] = [[x.structure, [*map(refer, x.buffers)]] for x in items]
+        kept_feeds.append(entry)
+    for what in lost:
+        log.error("Could not keep %s of the namespace %s", what, namespace.name)
+    if kept_variables or kept_feeds:
+        with closing(Draft(catalog.folder, lambda size: None)) as draft:
+            checkpoints.write(draft, {key: buffer for buffer, key in keys.items()})
+            manifest = {"variables": kept_variables, "feeds": kept_feeds}
+            catalog.hand_over(namespace.name, draft, manifest)
+    return not lost
+
+
+def take(
+    namespace: Namespace,
+    catalog: Catalog,
+    stored: Stored,
+    manifest: Any,
+    device_for: Callable[[str], Device],
+) -> None:
+    label = f"the saved state of the namespace {namespace.name}"
+    with catalog.open(stored, label) as file:
+        files.check(file, stored, label)
+        places = layout.places(file)
+
+        @cache
+        def tensor(key: str, device: str) -> Buffer:
+            return checkpoints.read(file, places[key], device_for(device), namespace.meter)
+
+        for x in manifest["variables"]:
+            namespace.variables.create(tensor(*x["tensor"]), x["name"], x["trainable"], "error")
+        for x in manifest["feeds"]:
+            items = deque(Item(tuple(tensor(*y) for y in ys), text) for text, ys in x["items"])
+            settings = {key: x[key] for key in _SETTINGS}
+            spec = x["spec"] and parse_spec(x["spec"])
+            namespace.feeds.adopt(Feed(**settings, spec=spec, items=items))

@@ -1,0 +1,24 @@
+"""What the holders of a token can name. Nothing leads from one namespace to another."""
+
+from __future__ import annotations
+
+from tapewire_service.runtime.feeds import Feeds
+from tapewire_service.runtime.memory import Meter
+from tapewire_service.runtime.registry import Registry
+from tapewire_service.runtime.variables import Variables
+from tapewire_service.store.catalog import Catalog, Shelf
+
+
+class Namespace:
+    def __init__(self, name: str, catalog: Catalog, compile_seconds: float) -> None:
+        self.name, self.shelf, self.meter = name, Shelf(catalog, name), Meter()
+        self.functions = Registry(self.shelf, compile_seconds)
+        self.variables, self.feeds = Variables(), Feeds()
+
+    def clear(self) -> None:
+        self.shelf.clear()
+        self.functions.forget()
+        for variable in self.variables.all().values():
+            self.variables.delete(variable)
+        for feed in self.feeds.all():
+            self.feeds.delete(feed)

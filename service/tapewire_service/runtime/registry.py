@@ -1,0 +1,108 @@
+"""A namespace's functions, by id."""
+
+from __future__ import annotations
+
+import hashlib
+import threading
+import weakref
+from typing import Any
+
+from tapewire.errors import NotFound, ResourceExhausted, quote
+from tapewire.ir.definition import from_json
+from tapewire.ir.limits import MAX_DEF_BYTES, compiling
+from tapewire.lru import Lru
+from tapewire_service.runtime.functions import Function
+from tapewire_service.store.catalog import Shelf
+
+MAX_HELD_BYTES = 4 * MAX_DEF_BYTES  # of JSON, of the defs in memory
+_OVERHEAD = 4096  # what each counts for, beyond its bytes
+
+
+class Registry:
+    """One is in memory while a session holds it, or while it is among the most recent.
+
+    Only `cached` is for the event loop.
+    """
+
+    def __init__(self, shelf: Shelf, compile_seconds: float) -> None:
+        self._shelf, self._compile_seconds, self._lock = shelf, compile_seconds, threading.RLock()
+        self._live: weakref.WeakValueDictionary[str, Function] = weakref.WeakValueDictionary()
+        self._recent: Lru[str, Function] = Lru(1024)
+        self._held_bytes = 0
+
+    def _count(self, size: int) -> None:
+        with self._lock:
+            self._held_bytes += size
+
+    def _read(self, text: bytes) -> Function:
+        size = min(len(text), MAX_DEF_BYTES) + _OVERHEAD
+        if self._held_bytes + size > MAX_HELD_BYTES:
+            self._recent.clear()
+        if self._held_bytes + size > MAX_HELD_BYTES:
+            raise ResourceExhausted(
+                f"a namespace's sessions may hold {MAX_HELD_BYTES:,} bytes of defs; close some"
+            )
+        self._count(size)
+        try:
+            with compiling(self._compile_seconds):
+                function = Function(from_json(text), None, self._compile_seconds)
+        except BaseException:
+            self._count(-size)
+            raise
+        weakref.finalize(function, self._count, -size)
+        return function
+
+    def register(self, text: bytes) -> Function:
+        function = self._live.get(hashlib.sha256(text).hexdigest()) or self._read(text)
+        key = function.definition.id
+        with self._lock:
+            function = self._live.setdefault(key, function)
+        return self._recent.put(key, function)
+
+    def store(self, text: bytes, disk_quota: int | None) -> dict[str, Any]:
+        """Register it durably, for a client that will come back with the id alone."""
+        function = self.register(text)
+        definition, summary = function.definition, function.summary()
+        try:
+            self._shelf.put_function(definition.id, definition.to_json(), summary, disk_quota)
+        except BaseException:
+            self._recent.pop(definition.id)
+            raise
+        return summary
+
+    def cached(self, key: str) -> Function | None:
+        return self._recent.get(key) or self._live.get(key)
+
+    def get(self, key: str) -> Function:
+        if function := self.cached(key):
+            return function
+        if (text := self._shelf.function(key)) is None:
+            raise _missing(key)
+        return self.register(text.encode())
+
+    def delete(self, key: str) -> None:
+        """Sessions that hold the function go on using it."""
+        if not self._shelf.delete_function(key) and self.cached(key) is None:
+            raise _missing(key)
+        self._recent.pop(key)
+        with self._lock:
+            self._live.pop(key, None)
+
+    def forget(self) -> None:
+        self._recent.clear()
+        with self._lock:
+            self._live.clear()
+
+    def summaries(self) -> list[dict[str, Any]]:
+        with self._lock:
+            live = [*self._live.items()]
+        found = self._shelf.functions() | {key: x.summary() for key, x in live}
+        return [found[key] for key in sorted(found)]
+
+    def __len__(self) -> int:
+        """Those in memory."""
+        return len(self._live)
+
+
+def _missing(key: str) -> NotFound:
+    return NotFound(f"there is no function {quote(key)}; register its def")

@@ -1,0 +1,86 @@
+"""The server as one token sees it: a namespace, its own sessions, and its limits."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from tapewire.errors import Error, Forbidden, InvalidValue, NotFound, ResourceExhausted, quote
+from tapewire_service.runtime.memory import Meter
+from tapewire_service.runtime.namespace import Namespace
+from tapewire_service.runtime.placement import Devices
+from tapewire_service.runtime.promise import detached
+from tapewire_service.runtime.session import Session
+from tapewire_service.store.tokens import SCOPES, Scope, Token
+
+
+class Tenant:
+    """Sessions are opened and closed on the event loop."""
+
+    def __init__(self, token: Token, namespace: Namespace, devices: Devices) -> None:
+        self.token, self.namespace, self.devices = token, namespace, devices
+        self.functions, self.shelf = namespace.functions, namespace.shelf
+        self.variables, self.feeds = namespace.variables, namespace.feeds
+        self.device = devices.get
+        self.meter = Meter(namespace.meter, token.limits)
+        """For what no session makes."""
+        self.sessions: dict[str, Session] = {}
+        self.refusal: Error | None = None
+        """Why it may open no more."""
+
+    def require(self, scope: Scope, action: str = "this") -> None:
+        if SCOPES.index(self.token.scope) < SCOPES.index(scope):
+            raise Forbidden(f"{action} needs a token of scope {scope}, not {self.token.scope}")
+
+    def open_session(self, ttl: float | None) -> Session:
+        if self.refusal is not None:
+            raise detached(self.refusal)
+        if len(self.sessions) >= (limit := self.token.limits.sessions):
+            raise ResourceExhausted(f"this token may have {limit} session(s) at once; close one")
+        meter = Meter(self.namespace.meter, self.token.limits)
+        session = Session(self.feeds, meter, self.device(None), ttl)
+        self.sessions[session.id] = session
+        session.device.sessions += 1
+        return session
+
+    def close_session(self, session: Session, reason: str = "it was closed") -> None:
+        if self.sessions.pop(session.id, None) is not None:
+            session.device.sessions -= 1
+            session.close(reason)
+        session.handles.clear()  # a request may have added one since
+
+    def close_sessions(self, reason: str) -> None:
+        for session in [*self.sessions.values()]:
+            self.close_session(session, reason)
+
+    def session(self, key: str) -> Session:
+        session = self.sessions.get(key)
+        if session is None or self._expire(session):
+            raise NotFound(f"there is no session {quote(key)}; it may have expired")
+        return session
+
+    @contextmanager
+    def using(self, key: str | None) -> Iterator[Session]:
+        """A session that cannot expire meanwhile; with no key, one that lasts only this long."""
+        session = self.open_session(None) if key is None else self.session(key)
+        if session.on_close is not None:
+            raise InvalidValue("this session belongs to a stream, which alone can use its handles")
+        session.users += 1
+        try:
+            yield session
+        finally:
+            session.users -= 1
+            session.last_used = time.monotonic()
+            if key is None or key not in self.sessions:
+                self.close_session(session)
+
+    def _expire(self, session: Session) -> bool:
+        expired = session.ttl is not None and session.idle_seconds() > session.ttl
+        if expired:
+            self.close_session(session, "its lease ran out")
+        return expired
+
+    def expire_sessions(self) -> None:
+        for session in [*self.sessions.values()]:
+            self._expire(session)

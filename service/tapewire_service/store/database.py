@@ -1,0 +1,82 @@
+"""An SQLite file with a format version, whose commits outlast a power cut."""
+
+from __future__ import annotations
+
+import errno
+import sqlite3
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from tapewire.errors import ResourceExhausted, Unavailable
+
+FORMAT = 1
+
+
+@contextmanager
+def disk_errors() -> Iterator[None]:
+    """A client hears what went wrong, but of no path."""
+    try:
+        yield
+    except (OSError, sqlite3.Error) as error:
+        codes = getattr(error, "errno", None), getattr(error, "sqlite_errorname", None)
+        reason = getattr(error, "strerror", None) or error
+        if {errno.ENOSPC, errno.EDQUOT, errno.EFBIG, "SQLITE_FULL"}.intersection(codes):
+            raise ResourceExhausted(f"the server's disk is full: {reason}") from error
+        raise Unavailable(f"the server cannot use its data directory: {reason}") from error
+
+
+class Database:
+    """It is opened, or made, when it is first needed. Threads and processes may share it."""
+
+    def __init__(self, path: Path, schema: Sequence[str]) -> None:
+        self._path, self._schema, self._lock = path, schema, threading.RLock()
+        self._connection: sqlite3.Connection | None = None
+
+    def _connect(self) -> sqlite3.Connection:
+        if self._connection is None:
+            self._path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
+            self._connection = sqlite3.connect(
+                self._path, timeout=30, isolation_level=None, check_same_thread=False
+            )
+            try:
+                self._prepare()
+            except BaseException:
+                self.close()
+                raise
+        return self._connection
+
+    def _prepare(self) -> None:
+        [(version,)] = self.run("PRAGMA user_version")
+        if version > FORMAT:
+            raise Unavailable(
+                f"the data directory has format {version}, and this version of Tapewire reads "
+                f"format {FORMAT}; upgrade it"
+            )
+        # The journal keeps its room, so that a full disk does not stop a deletion.
+        self.run("PRAGMA journal_mode = PERSIST")
+        self.run("PRAGMA journal_size_limit = 1048576")
+        self.run("PRAGMA synchronous = FULL")
+        self.run("PRAGMA fullfsync = ON")
+        if not version:
+            with self.transaction():
+                for statement in (*self._schema, f"PRAGMA user_version = {FORMAT}"):
+                    self.run(statement)
+
+    def run(self, statement: str, *values: object) -> list[Any]:
+        with self._lock, disk_errors():
+            return self._connect().execute(statement, values).fetchall()
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        with self._lock, disk_errors(), self._connect():
+            self.run("BEGIN IMMEDIATE")
+            yield
+
+    def close(self) -> None:
+        with self._lock:
+            if self._connection is not None:
+                self._connection.close()
+                self._connection = None

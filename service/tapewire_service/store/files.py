@@ -1,0 +1,89 @@
+"""Files of tensors. Each has a random name, is written once, and is whole before a row names it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import secrets
+import time
+import zlib
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+from tapewire.errors import Unavailable
+from tapewire.ir.limits import running
+from tapewire_service.store.database import disk_errors
+
+BLOCK = 1 << 20
+
+
+class Stored(NamedTuple):
+    file: str
+    size: int
+    checksum: int
+
+
+def _sync_folder(folder: Path) -> None:
+    if hasattr(os, "O_DIRECTORY"):
+        descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+class Draft:
+    """A file that is being written. `admit` hears of its size before it grows, and may refuse."""
+
+    def __init__(self, folder: Path, admit: Callable[[int], None]) -> None:
+        self.path, self.admit = folder / f"{secrets.token_hex(16)}.safetensors", admit
+        self.is_kept = False
+        self._size = self._checksum = 0
+        with disk_errors():
+            folder.mkdir(parents=True, exist_ok=True, mode=0o700)
+            self._file = self.path.open("xb")
+
+    def write(self, data: bytes | memoryview) -> None:
+        self.admit(self._size + len(data))
+        with disk_errors():
+            self._file.write(data)
+        self._size, self._checksum = self._size + len(data), zlib.crc32(data, self._checksum)
+
+    def finish(self) -> Stored:
+        with disk_errors():
+            self._file.flush()
+            os.fsync(self._file.fileno())
+            for folder in self.path.parents[:2]:
+                _sync_folder(folder)
+        return Stored(self.path.name, self._size, self._checksum)
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            self._file.close()
+        if not self.is_kept:
+            remove(self.path)
+
+
+def check(file: BinaryIO, stored: Stored, label: str) -> None:
+    checksum = 0
+    with disk_errors():
+        while block := file.read(BLOCK):
+            running.check()
+            checksum = zlib.crc32(block, checksum)
+        if (file.tell(), checksum) != stored[1:]:
+            raise Unavailable(f"{label} has been damaged on the server's disk")
+        file.seek(0)
+
+
+def remove(path: Path) -> None:
+    with contextlib.suppress(OSError):  # then a sweep will
+        path.unlink()
+
+
+def sweep(folder: Path, wanted: Collection[str], age: float) -> None:
+    """Remove what a kill has left, if it has not changed for so many seconds."""
+    for path in folder.glob("*.safetensors"):
+        with contextlib.suppress(OSError):
+            if path.name not in wanted and (not age or time.time() - path.stat().st_mtime > age):
+                path.unlink()

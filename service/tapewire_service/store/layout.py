@@ -1,0 +1,76 @@
+"""Where the tensors lie in a safetensors file.
+
+The library checks a stranger's file. It reads and writes only whole tensors on the host, and has no
+complex128, so the streaming is done here. That dtype is stored as pairs of float64.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+import safetensors
+
+from tapewire.errors import InvalidType, InvalidValue, quote
+from tapewire.ir import dtypes, types
+from tapewire.ir.types import TensorType
+
+_CODES = {
+    **{f"int{n}": f"I{n}" for n in (8, 16, 32, 64)},
+    **{f"uint{n}": f"U{n}" for n in (8, 16, 32, 64)},
+    **{f"float{n}": f"F{n}" for n in (16, 32, 64)},
+    "bool": "BOOL",
+    "bfloat16": "BF16",
+    "complex64": "C64",
+}
+_NAMES = {code: name for name, code in _CODES.items()}
+_METADATA, _PAIRS = "__metadata__", "tapewire.complex128:"
+
+
+class Place(NamedTuple):
+    type: TensorType
+    offset: int  # in the file
+
+
+def arrange(tensors: Mapping[str, TensorType]) -> tuple[bytes, list[str]]:
+    """The header, and the order in which the tensors follow it, each aligned."""
+    if _METADATA in tensors:
+        raise InvalidValue(f"safetensors reserves the name {_METADATA}")
+    order = sorted(tensors, key=lambda name: -tensors[name].dtype.itemsize)
+    pairs = {_PAIRS + name: "" for name in order if tensors[name].dtype == dtypes.COMPLEX128}
+    entries: dict[str, object] = {_METADATA: pairs} if pairs else {}
+    end = 0
+    for name in order:
+        (dtype, shape), start, end = tensors[name], end, end + tensors[name].nbytes
+        if dtype == dtypes.COMPLEX128:
+            dtype, shape = dtypes.FLOAT64, (*shape, 2)
+        code = _CODES[dtypes.NAME[dtype]]
+        entries[name] = {"dtype": code, "shape": shape, "data_offsets": [start, end]}
+    text = json.dumps(entries, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text, order
+
+
+def places(file: BinaryIO) -> dict[str, Place]:
+    """Of a file that was written here, or has passed `verify`."""
+    file.seek(0)
+    entries = json.loads(file.read(length := int.from_bytes(file.read(8), "little")))
+    notes, found = entries.pop(_METADATA, None) or {}, {}
+    for name, entry in entries.items():
+        dtype, shape = _NAMES.get(entry["dtype"]), entry["shape"]
+        if dtype is None:
+            raise InvalidType(f"the tensor {quote(name)} is {entry['dtype']}, which Tapewire lacks")
+        if _PAIRS + name in notes and dtype == "float64" and shape[-1:] == [2]:
+            dtype, shape = "complex128", shape[:-1]
+        found[name] = Place(types.parse(dtype, shape), 8 + length + entry["data_offsets"][0])
+    return found
+
+
+def verify(path: Path) -> None:
+    try:
+        with safetensors.safe_open(path, "numpy"), path.open("rb") as file:
+            places(file)
+    except (safetensors.SafetensorError, TypeError, ValueError, RecursionError) as error:
+        raise InvalidValue(f"this is not a usable safetensors file: {str(error)[:300]}") from None
