@@ -4,7 +4,7 @@ CUDA ?= cuda13
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo examples docs bench bench-scaling test lint test-toolkit test-packaging test-model test-gpu
+.PHONY: demo examples docs bench bench-scaling test lint test-toolkit test-packaging test-endurance test-model test-gpu
 
 demo: .venv/has-demo
 	$(BIN)/python examples/digits.py
@@ -35,8 +35,11 @@ lint: .venv/has-lint
 test-toolkit: .venv/has-test .venv/has-cuda-check
 	$(BIN)/pytest -q -m toolkit
 
-test-packaging: .venv/has-test
-	$(BIN)/pytest -q -m packaging
+test-packaging: .venv/has-deploy .venv/tools
+	PATH="$(CURDIR)/$(BIN):$$PATH:$(CURDIR)/.venv/tools/bin" pytest -q -m packaging
+
+test-endurance: .venv/has-test
+	$(BIN)/pytest -v -s --long tests/endurance
 
 test-model: .venv/has-model
 	$(BIN)/pytest -q -m model
@@ -52,6 +55,12 @@ test-gpu: .venv/has-test
 	$(INSTALL) "pip>=25.1"
 	$(INSTALL) --editable .
 	@touch $@
+
+# Compose and Prometheus. With no micromamba, they must be on the PATH.
+.venv/tools: | .venv/ready
+	@if command -v micromamba >/dev/null; then \
+		micromamba create --quiet --yes --prefix $(CURDIR)/$@ -c conda-forge docker-compose prometheus; \
+	fi
 
 .venv/has-%: .venv/ready
 	$(INSTALL) --group $*

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import subprocess
 import uuid
 
 import pytest
@@ -11,6 +12,10 @@ from tests.support import cupy_stand_in, nvrtc, servers
 
 pytest.register_assert_rewrite("tests.support.oracles")
 LEASE = 6  # seconds; some tests wait for a killed client's session to end
+
+
+def pytest_addoption(parser):
+    parser.addoption("--long", action="store_true", help="run tests/endurance at full size")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -91,3 +96,14 @@ def name():
 def backend(device_server):
     """The server's own device object, of each kind in turn."""
     return device_server.runtime.devices.first
+
+
+@pytest.fixture
+def certificate(tmp_path, monkeypatch):
+    """A PEM file for 127.0.0.1, with its key, which clients trust."""
+    pem = tmp_path / "both.pem"
+    request = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext"
+    options = ["subjectAltName=IP:127.0.0.1,DNS:localhost", "-keyout", pem, "-out", pem]
+    subprocess.run([*request.split(), *options], check=True, capture_output=True)
+    monkeypatch.setenv("SSL_CERT_FILE", str(pem))
+    return pem

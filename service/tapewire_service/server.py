@@ -69,7 +69,7 @@ def _configure(app: FastAPI, settings: Settings) -> uvicorn.Config:
         ws=Handshake,
         ws_max_size=MAX_FRAME_BYTES,
         ws_per_message_deflate=False,  # twenty times slower, and floats do not compress
-        ws_ping_timeout=None,  # a peer that holds the GIL cannot answer in time
+        ws_ping_interval=None,  # the stream has its own signs of life
         timeout_keep_alive=75,  # longer than clients keep a connection, so they close it first
         timeout_graceful_shutdown=3,
     )
@@ -146,8 +146,10 @@ class Server(uvicorn.Server):
         for fault in (faults := [x.fault for x in self.runtime.devices if x.fault]):
             log.critical("%s", fault)
         log.info("Stopping")
-        await self.runtime.stop()
-        await super().shutdown(sockets)
-        is_whole = self._embedded or self.runtime.hand_over()
+        try:
+            await self.runtime.stop()
+            await super().shutdown(sockets)
+        finally:
+            is_whole = self._embedded or self.runtime.hand_over()
         log.info("Stopped")
         self.on_stopped(0 if is_whole and not faults else 1)

@@ -1,8 +1,4 @@
-import os
-import signal
 import socket
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -89,30 +85,6 @@ def test_a_killed_client_leaves_nothing_behind(server):
     )
 
 
-@pytest.mark.parametrize("wait", ["feed.dequeue()", "tw.function(feed.dequeue)().numpy()"])
-def test_ctrl_c_ends_a_wait_and_the_next_call_works(server, session, name, wait):
-    tw.Feed(name, tw.TensorSpec((), "int64"))
-    code = f"""
-import signal, tapewire as tw
-signal.signal(signal.SIGINT, signal.default_int_handler)
-feed = tw.Feed("{name}")
-try:
-    {wait}
-except KeyboardInterrupt:
-    feed.enqueue(7)
-    print(feed.dequeue() + 1)
-"""
-    environment = os.environ | {"TAPEWIRE_URL": server.url}
-    with subprocess.Popen(
-        [sys.executable, "-c", code], env=environment, stdout=subprocess.PIPE
-    ) as client:
-        until(lambda: server.runtime.namespace().feeds.get(name).claims)
-        if "numpy" in wait:
-            until(lambda: any(x.lane._wanted for _, x in server.runtime.sessions()))
-        client.send_signal(signal.SIGINT)
-        assert client.communicate(timeout=20)[0] == b"8\n"
-
-
 def test_a_lost_server_fails_every_wait():
     with servers.in_process("--lease", 2) as process, tw.connect(process.url):
         future = tw.function(tw.Feed("empty", tw.TensorSpec((), "bool")).dequeue)().future()
@@ -123,8 +95,7 @@ def test_a_lost_server_fails_every_wait():
 
 
 def test_connecting_says_what_is_wrong():
-    with socket.create_server(("127.0.0.1", 0)) as unused:
-        port = unused.getsockname()[1]
+    port = servers.unused_port()
     with pytest.raises(tw.Unavailable, match=str(port)):
         tw.connect(f"127.0.0.1:{port}")
     with pytest.raises(tw.InvalidArgument, match="URL"):

@@ -10,7 +10,7 @@ import zipfile
 import pytest
 
 from tests.support.docs import blocks, printed
-from tests.support.servers import ROOT
+from tests.support.servers import ROOT, in_thread, until, unused_port
 
 DOCKERFILE = (ROOT / "Dockerfile").read_text()
 
@@ -33,6 +33,31 @@ def source(tmp_path):
             else:
                 shutil.copy(ROOT / name, folder)
     return folder
+
+
+def instruction(word):
+    return json.loads(re.search(rf"^{word}.*?(\[.*?\])$", DOCKERFILE, re.S | re.M)[1])
+
+
+def start_as_the_image_does(programs, data):
+    """Only the address and the folder differ from the image's."""
+    port = str(unused_port())
+    environment = dict(x.split("=") for x in re.search(r"^ENV (.*)", DOCKERFILE, re.M)[1].split())
+    own = {"TAPEWIRE_HOST": "127.0.0.1", "TAPEWIRE_PORT": port, "TAPEWIRE_DATA_DIR": str(data)}
+    assert environment.keys() == own.keys()
+    environment |= own | {"PATH": f"{programs}:{os.defpath}", "TAPEWIRE_TOKEN": "secret"}
+    command, check = instruction("ENTRYPOINT") + instruction("CMD"), instruction("HEALTHCHECK")
+    with subprocess.Popen(command, env=environment) as server:
+        try:
+            until(
+                lambda: not subprocess.run(check, env=environment, capture_output=True).returncode,
+                60,
+            )
+            assert "cpu:0" in run("tapewire", "status", env=environment)
+            server.terminate()
+            assert server.wait(30) == 0
+        finally:
+            server.kill()
 
 
 @pytest.mark.packaging
@@ -59,16 +84,16 @@ def test_an_installed_copy_runs_the_readme(tmp_path, source, route):
     shutil.rmtree(source)
     code = blocks("README.md", "python")
     assert run(python, "-c", code, cwd=tmp_path).splitlines() == printed(code)
-    assert "--data-dir" in run(
-        python.with_name("tapewire"), "serve", "--help", env={"NO_COLOR": "1"}
-    )
+    if route == "Dockerfile":
+        start_as_the_image_does(python.parent, tmp_path / "data")
 
 
-def test_the_images_health_check_follows_readiness(server, monkeypatch):
-    _, *arguments = json.loads(
-        re.search(r"HEALTHCHECK.*?CMD (\[.*?\])$", DOCKERFILE, re.S | re.M)[1]
-    )
-    environment = os.environ | {"TAPEWIRE_PORT": server.url.rpartition(":")[2]}
-    assert subprocess.run([sys.executable, *arguments], env=environment).returncode == 0
-    monkeypatch.setattr(server.runtime, "stopping", True)
-    assert subprocess.run([sys.executable, *arguments], env=environment).returncode == 1
+@pytest.mark.parametrize("tls", [False, True])
+def test_the_images_health_check_follows_readiness(certificate, monkeypatch, tls):
+    check = [sys.executable, *instruction("HEALTHCHECK")[1:]]
+    monkeypatch.setenv("TAPEWIRE_TLS_CERT", str(certificate) * tls)
+    with in_thread(devices="cpu:0") as server:
+        environment = os.environ | {"TAPEWIRE_PORT": server.url.rpartition(":")[2]}
+        assert subprocess.run(check, env=environment).returncode == 0
+        server.runtime.stopping = True
+        assert subprocess.run(check, env=environment).returncode == 1

@@ -7,6 +7,7 @@ import ctypes
 import hashlib
 import os
 import re
+import shlex
 import subprocess
 
 _SHIM = """
@@ -66,7 +67,8 @@ def build(source, name, cache):
     if not path.exists():
         scratch = f"{path}.{os.getpid()}"
         flags = ["-shared", "-fPIC", "-pipe", "-ffp-contract=off", "-Werror", "-o", scratch, "-lm"]
-        subprocess.run(["cc", "-x", "c", "-", *flags], input=text, text=True, check=True)
+        compiler = shlex.split(os.environ.get("CC") or "cc")
+        subprocess.run([*compiler, "-x", "c", "-", *flags], input=text, text=True, check=True)
         os.replace(scratch, path)
     library = ctypes.CDLL(str(path))
 

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import socket
 import subprocess
 import sys
 import tempfile
@@ -15,6 +16,7 @@ import httpx
 
 from tapewire_service.server import Server
 from tapewire_service.settings import Settings
+from tapewire_service.store.tokens import Limits, Tokens
 from tests.support.cupy_libraries import CUPYX
 
 ROOT = Path(__file__).parents[2]
@@ -27,7 +29,8 @@ def in_thread(cupy=None, **settings):
     ready = threading.Event()
     with tempfile.TemporaryDirectory() as home:
         with mock.patch.dict(os.environ, XDG_DATA_HOME=home), with_cupy(cupy):
-            server = Server(Settings(port=0, **settings), lambda _: ready.set())
+            server = Server(settings := Settings(port=0, **settings), lambda _: ready.set())
+            server.directory = settings.directory
         thread = threading.Thread(target=server.serve_forever, daemon=True)
         thread.start()
         assert ready.wait(30)
@@ -94,9 +97,30 @@ def run_python(code, timeout=60, **environment):
     )
 
 
+@contextlib.contextmanager
+def start_python(code, **environment):
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    command, environment = [sys.executable, "-c", code], os.environ | environment
+    with subprocess.Popen(command, text=True, env=environment, **pipes) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def unused_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
 def until(condition, seconds=20):
     """Wait for something that another thread or process is about to do."""
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "it did not happen"
         time.sleep(0.005)
+
+
+def create_token(directory, name, scope="full", namespace=None, **limits):
+    with contextlib.closing(Tokens(directory)) as tokens:
+        return tokens.create(name, namespace or name, scope, Limits(**limits))

@@ -12,6 +12,7 @@ from typing import Any
 
 from tapewire.errors import Error
 from tapewire.remote.channel import Channel, Pending, thread
+from tapewire.remote.transfers import SessionFuture
 from tapewire.wire import commands as c
 from tapewire.wire import frames
 
@@ -26,8 +27,7 @@ Send = Callable[[Any, int], tuple[Pending, int]]
 def start(
     channel: Channel, feed: str, items: Iterator[Any], closes: bool, send: Send
 ) -> Future[int]:
-    number, future = next(_numbers), Future[int]()
-    future.set_running_or_notify_cancel()
+    number, future = next(_numbers), SessionFuture[int](channel)
     began = Pending()
     channel.send(c.BeginFill(feed, number, closes), began)
 

@@ -16,7 +16,6 @@ class Embedded:
         self._lock = forks.lock()
         self._process: subprocess.Popen[bytes] | None = None
         self._address = ("", "")
-        self._inherited: list[subprocess.Popen[bytes]] = []
 
     def address(self) -> tuple[str, str]:
         """Its URL and token. It is started if it is not running."""
@@ -33,6 +32,7 @@ class Embedded:
             [sys.executable, "-P", "-m", "tapewire_service"],  # -P: the user's files shadow nothing
             stdin=subprocess.PIPE,  # it ends when this closes
             stdout=subprocess.PIPE,
+            bufsize=0,  # a buffer has a lock, which a fork could leave held
             env={**os.environ, "TAPEWIRE_TOKEN": token, "PYTHONPATH": path},
             start_new_session=True,  # Ctrl-C is for the client to handle
         )
@@ -55,5 +55,5 @@ class Embedded:
     def disown(self) -> None:
         """For a forked child, which must leave its parent's server alone."""
         if self._process is not None:
-            self._inherited.append(self._process)  # dropping it would warn that it still runs
-            self._process = None
+            self._process.returncode = 0  # so `stop` only closes the pipes
+            self.stop()

@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -20,6 +20,7 @@ from tapewire.remote.channel import Channel, Pending
 from tapewire.wire import commands as c
 from tapewire.wire.frames import CHUNK_BYTES
 
+T = TypeVar("T")
 _numbers = itertools.count()
 _MAX_INLINE = 4 * CHUNK_BYTES  # in one command
 _SMALL = 8192  # bytes that are quicker to copy than to view
@@ -107,13 +108,32 @@ def wait(handles: Sequence[Handle], timeout_ms: float | None) -> None:
     handles[0].channel.ask(c.Read([handle.name for handle in handles], (0, 0), timeout_ms))
 
 
-class ReadFuture(Future[HostArray]):
+class SessionFuture(Future[T]):
+    """As with any other wait, Ctrl-C cancels the session's pending work."""
+
+    def __init__(self, channel: Channel) -> None:
+        super().__init__()
+        self.set_running_or_notify_cancel()
+        self._channel = channel
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        try:
+            return super().exception(timeout)
+        except KeyboardInterrupt:
+            self._channel.cancel()
+            raise
+
+    def result(self, timeout: float | None = None) -> T:
+        self.exception(timeout)
+        return super().result()
+
+
+class ReadFuture(SessionFuture[HostArray]):
     """A failure counts as raised once someone has asked this for it."""
 
     def __init__(self, handle: Handle, type_: TensorType) -> None:
-        super().__init__()
-        self.set_running_or_notify_cancel()
-        self._channel, self._download = handle.channel, Download([type_])
+        super().__init__(handle.channel)
+        self._download = Download([type_])
         self._pending = Pending(self._download.room, self._hand_over)
         self._channel.send(c.Read([handle.name]), self._pending)
 
@@ -134,7 +154,3 @@ class ReadFuture(Future[HostArray]):
         if self._pending.failure is not None:
             self._channel.raised(self._pending.failure)
         return error
-
-    def result(self, timeout: float | None = None) -> HostArray:
-        self.exception(timeout)
-        return super().result()

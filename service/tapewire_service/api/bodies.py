@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from fastapi import Request, Response
 from fastapi.responses import StreamingResponse
 
-from tapewire.errors import Error, InvalidValue, TooLarge
+from tapewire.errors import Error, InvalidValue, ResourceExhausted, TooLarge
 from tapewire.ir import limits, literal
 from tapewire.ir.dtypes import DType, HostArray, raw
 from tapewire.wire import npy
@@ -23,7 +23,19 @@ from tapewire_service.runtime.transfers import Intake, chunks
 T = TypeVar("T")
 NPY = "application/x-npy"
 MAX_JSON_BYTES = 64 * 1024 * 1024
+_MAX_HELD_BYTES = 4 * MAX_JSON_BYTES
 _SMALL = 64 * 1024  # the event loop may handle this much itself
+
+
+def _hold(request: Request, size: int) -> None:
+    """Count bytes against the token until the request ends, when the gate takes them off."""
+    state = request.state
+    if state.tenant.body_bytes + size > _MAX_HELD_BYTES:
+        raise ResourceExhausted(
+            f"a token's requests may hold {_MAX_HELD_BYTES:,} bytes of JSON at once; try again"
+        )
+    state.tenant.body_bytes += size
+    state.body_bytes += size
 
 
 async def collect(request: Request, stream: AsyncIterator[bytes], start: bytes = b"") -> bytes:
@@ -32,6 +44,7 @@ async def collect(request: Request, stream: AsyncIterator[bytes], start: bytes =
     while max(size, announced) <= MAX_JSON_BYTES:
         if (part := await anext(stream, None)) is None:
             return b"".join(parts)
+        _hold(request, len(part))
         parts.append(part)
         size += len(part)
     raise TooLarge(f"a JSON body is at most {MAX_JSON_BYTES:,} bytes; PUT a tensor as {NPY}")

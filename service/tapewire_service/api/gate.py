@@ -49,10 +49,15 @@ class Gate:
             scope["state"]["tenant"] = self._runtime.authenticate(secret.encode("latin-1"))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        app = self._app
+        app, state = self._app, scope["state"]
         if scope["type"] != "lifespan":
             try:
                 self._admit(scope)
             except Error as error:
                 app = respond(error)
-        await app(scope, receive, send)
+        state["body_bytes"] = 0
+        try:
+            await app(scope, receive, send)
+        finally:
+            if state["body_bytes"]:
+                state["tenant"].body_bytes -= state["body_bytes"]

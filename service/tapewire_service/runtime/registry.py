@@ -67,6 +67,7 @@ class Registry:
             self._shelf.put_function(definition.id, definition.to_json(), summary, disk_quota)
         except BaseException:
             self._recent.pop(definition.id)
+            del function  # the traceback would keep it registered
             raise
         return summary
 

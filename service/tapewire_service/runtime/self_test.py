@@ -21,7 +21,8 @@ _ULPS = 64  # of the largest value; TF32 or a half would be off by thousands
 def _layer(dtype: np.dtype[np.generic]) -> Function:
     builder = Builder()
     x, w = (builder.input(k, TensorType(dtype, s)) for k, s in zip("xw", _SHAPES, strict=True))
-    y = builder.add("exp", builder.add("tanh", builder.add("matmul", [x, w], {}), {}), {})
+    y = builder.add("matmul", [x, w], {"chain": 0})
+    y = builder.add("exp", builder.add("tanh", y, {}), {})
     return Function(Definition("layer", builder.finish(builder.add("sum", y, {"axes": (1,)}))))
 
 

@@ -26,6 +26,8 @@ class Tenant:
         self.meter = Meter(namespace.meter, token.limits)
         """For what no session makes."""
         self.sessions: dict[str, Session] = {}
+        self.body_bytes = 0
+        """The JSON of its requests in progress."""
         self.refusal: Error | None = None
         """Why it may open no more."""
 

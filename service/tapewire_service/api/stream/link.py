@@ -30,6 +30,10 @@ class Handshake(WebSocketsSansIOProtocol):
         cast("dict[str, Any]", self.scope["extensions"])[_EXTENSION] = self.transport
         await super().run_asgi()
 
+    def shutdown(self) -> None:
+        if self.transport.get_protocol() is self:  # a link ends with its session
+            super().shutdown()
+
 
 def _probe_when_idle(connection: socket.socket) -> None:
     """The system then finds, within half a minute, a peer that has vanished."""

@@ -1,0 +1,113 @@
+"""Threads, forks and Ctrl-C."""
+
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import tapewire as tw
+from tests.support import servers
+from tests.support.proxy import Proxy
+from tests.support.servers import until
+
+_WAITING = """
+import signal, sys, numpy as np, tapewire as tw
+signal.signal(signal.SIGINT, signal.default_int_handler)
+session, feed = tw.connect(), tw.Feed("{name}", tw.TensorSpec((), "int64"))
+full = tw.Feed("{name}-full", capacity=1)
+full.enqueue(0)
+forever = tw.function(lambda: tw.while_loop(lambda x: x >= 0, lambda x: x ^ 1, np.int64(0)))
+add, total = tw.function(lambda x: x + 1), tw.Variable(0)
+try:
+    signal.signal(signal.SIGALRM, lambda *_: print("waiting", flush=True))
+    signal.setitimer(signal.ITIMER_REAL, 0.7)
+    {wait}
+except KeyboardInterrupt:
+    feed.enqueue(7)
+    print(feed.dequeue() + 1, full.size(), total.numpy())
+"""
+
+
+@pytest.mark.parametrize(
+    "wait",
+    [
+        "feed.dequeue()",
+        "feed.dequeue_many(3)",
+        "full.enqueue(1)",
+        "tw.function(feed.dequeue)().numpy()",
+        "forever().numpy()",
+        "total.assign(forever() + 1); session.sync()",
+        "tw.wait(forever())",
+        "forever().future().result()",
+        "tw.save('never', forever())",
+        "forever(); [add(np.zeros(100_000)) for _ in range(1000)]",
+    ],
+)
+def test_ctrl_c_ends_any_wait_and_the_next_call_works(server, name, wait):
+    code = _WAITING.format(name=name, wait=wait)
+    with servers.start_python(code, TAPEWIRE_URL=server.url) as client:
+        assert client.stdout.readline() == "waiting\n"
+        client.send_signal(signal.SIGINT)
+        assert (client.communicate(timeout=20), client.returncode) == (("8 1 0\n", ""), 0)
+
+
+def test_threads_share_a_session_through_cuts(server):
+    def work(seed):
+        x = np.random.default_rng(seed).normal(size=3000)
+        for _ in range(40):
+            count.assign_add(1)
+            np.testing.assert_array_equal(slope(x).numpy(), 2 * x)
+
+    slope = tw.function(tw.grad(lambda x: (x * x).sum()))
+    with Proxy(server, lambda: 300_001) as proxy, tw.connect(proxy.url), ThreadPoolExecutor(8) as p:
+        count = tw.Variable(0)
+        [*p.map(work, range(8))]
+        assert (int(count), proxy.cuts > 20) == (320, True)
+
+
+_FORKING = """
+import os, sys, threading, warnings, numpy as np, tapewire as tw
+warnings.simplefilter("ignore", DeprecationWarning)  # of forking with threads
+x, double, stop = tw.asarray(np.arange(3)), tw.function(lambda x: 2 * x), threading.Event()
+
+def busy():
+    while not stop.is_set():
+        assert double(x).future().result().tolist() == [0, 2, 4]
+
+(thread := threading.Thread(target=busy)).start()
+for _ in range(3):
+    if not (child := os.fork()):
+        try:
+            x.numpy()
+        except tw.SessionLost as error:
+            assert "parent" in str(error)
+            del x
+            sys.exit(int(double(np.array(21)).future().result()))
+        sys.exit(1)
+    print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), flush=True)
+stop.set(), thread.join()
+print(double(x))
+"""
+
+
+@pytest.mark.parametrize("embedded", [False, True])
+def test_a_forked_child_makes_its_own_session_and_leaves_its_parents(server, embedded):
+    done = servers.run_python(_FORKING, TAPEWIRE_URL="" if embedded else server.url)
+    assert (done.stderr, done.stdout.split("\n")) == ("", ["42", "42", "42", "[0 2 4]", ""])
+
+
+def test_ctrl_c_ends_a_script_whose_connection_is_cut():
+    code = "import signal, tapewire as tw\n"
+    code += "signal.signal(signal.SIGINT, signal.default_int_handler); tw.Feed('f').dequeue()"
+    with (
+        servers.in_thread() as server,
+        Proxy(server) as proxy,
+        servers.start_python(code, TAPEWIRE_URL=proxy.url) as client,
+    ):
+        until(lambda: any(x.claims for x in server.runtime.namespace().feeds.all()))
+        proxy.is_open = False
+        proxy.cut()
+        assert "trying for up to 60 s" in client.stderr.readline()
+        client.send_signal(signal.SIGINT)
+        assert "KeyboardInterrupt" in client.communicate(timeout=20)[1]

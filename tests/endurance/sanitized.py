@@ -1,0 +1,46 @@
+"""Runs mutant defs that pass the verifier on both devices. The test starts it under ASan."""
+
+import contextlib
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+
+from tapewire.errors import Error
+from tapewire.ir import definition, dims
+from tapewire_service.devices.cpu import CpuDevice
+from tapewire_service.devices.cuda.device import CudaDevice
+from tapewire_service.runtime.functions import Function
+from tapewire_service.runtime.memory import Buffer, Meter
+from tapewire_service.store.tokens import Limits
+from tests.support import cupy_stand_in
+from tests.support.cupy_libraries import CUPYX
+
+
+def run(function, device, meter, rng):
+    inputs = []
+    for dtype, shape in function.graph.types_of(function.graph.inputs):
+        sizes = [x if isinstance(x, int) else 5 for x in shape]
+        if max([np.prod(sizes, dtype=float), *sizes]) > 1e6 or dims.names(shape) - {"n", "x"}:
+            return
+        array = rng.choice([-3, -1, 0, 0, 1, 1, 2, 2, 70, 2**40], sizes).astype(dtype)
+        inputs.append(Buffer.from_host(np.asarray(array), device, meter))
+    function.run(inputs, device, meter)
+
+
+def main(folder):
+    cpu, cupy = CpuDevice(0, folder), cupy_stand_in.module(folder)
+    cpu.policy = cpu.policy._replace(min_elements=0, min_alone=0, min_rewritten=0)
+    meter, rng = Meter(limits=Limits(memory=10**8, seconds=1)), np.random.default_rng(0)
+    card = CudaDevice(0, cupy, CUPYX, 0.5)
+    for number, data in enumerate(json.loads((folder / "defs.json").read_text())):
+        print("def", number, file=sys.stderr)
+        for device in (cpu, card):
+            with contextlib.suppress(Error, MemoryError), np.errstate(all="ignore"):
+                run(Function(definition.from_dict(data)), device, meter, rng)
+    print(meter.calls, meter.launches)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

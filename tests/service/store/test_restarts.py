@@ -1,0 +1,146 @@
+"""What outlasts a stop, a kill, a failed card and a full disk."""
+
+import shutil
+import signal
+import sqlite3
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import numpy as np
+import pytest
+
+import tapewire as tw
+from tests.support import cupy_stand_in, servers
+from tests.support.graphs import LAYER
+from tests.support.rest import ok, refused, tensor
+from tests.support.servers import client, until
+
+
+def stop(process):
+    process.send_signal(signal.SIGTERM)
+    return process.wait(20)
+
+
+def test_a_stop_keeps_variables_and_items_and_a_kill_brings_nothing_stale_back(tmp_path):
+    spec = {"x": tw.TensorSpec((None,), "int64")}
+    with servers.in_process("--data-dir", tmp_path) as process, client(process) as http:
+        key = ok(http.post("/v1/functions", json=LAYER))["id"]
+        with tw.connect(process.url), ThreadPoolExecutor() as pool:
+            v, feed = tw.Variable(np.arange(3.0), name="v", trainable=False), tw.Feed("f", spec, 3)
+            tw.save("c", v)
+            for size in (1, 2, 3):
+                feed.enqueue({"x": np.arange(size)})
+            producer = pool.submit(feed.enqueue, {"x": np.arange(4)})
+            until(lambda: ok(http.get("/v1/feeds/f"))["waiting"])
+            v += 1
+
+            @tw.function
+            def endless():
+                v.assign_add(tw.while_loop(lambda x: x >= 0, abs, feed.dequeue()["x"][0]))
+                return v * 1
+
+            running = endless().future()
+            producer.result(20)  # into the room that the call has made
+            waiting = pool.submit(tw.Feed("empty").dequeue)
+            until(lambda: ok(http.get("/v1/feeds/empty"))["waiting"])
+            assert stop(process) == 0, process.log()
+            for future in (running, waiting):
+                assert isinstance(future.exception(20), tw.Unavailable)
+                assert "stopping" in str(future.exception())
+            with pytest.raises(tw.Error, match="stopping"):
+                tw.asarray(1).numpy()
+
+    with servers.in_process("--data-dir", tmp_path) as process, tw.connect(process.url):
+        v, feed = tw.Variable.open("v"), tw.Feed("f", spec, 3)
+        assert (v.numpy().tolist(), v.trainable) == ([1, 2, 3], False)
+        assert [len(feed.dequeue(5)["x"]) for _ in range(4)] == [1, 2, 3, 4]
+        assert "did not stop cleanly" not in process.log()
+
+    with servers.in_process("--data-dir", tmp_path) as process, tw.connect(process.url) as session:
+        assert (session.list("variables"), session.list("feeds")) == ([], [])
+        assert (session.list("functions"), tw.load("c")["value"].tolist()) == ([key], [0, 1, 2])
+        assert "did not stop cleanly" in process.log()
+    assert len([*tmp_path.glob("tensors/*")]) == 1
+
+
+def test_a_failed_card_ends_the_server_with_what_can_be_saved(tmp_path, cache_dir, monkeypatch):
+    def fail(*arguments):
+        raise RuntimeError("cudaErrorIllegalAddress")
+
+    statuses, cupy = [], cupy_stand_in.module(cache_dir)
+    with servers.in_thread(cupy, devices="gpu:0,cpu:0", data_dir=tmp_path) as server:
+        server.on_stopped = statuses.append
+        with client(server) as http:
+            ok(http.put("/v1/variables/card", json=tensor(1)))
+            ok(http.put("/v1/variables/host?device=cpu:0", json=tensor(2)))
+            (
+                ok(http.put("/v1/feeds/f")),
+                ok(http.post("/v1/feeds/f/enqueue", json={"tensors": [tensor(3)]})),
+            )
+            monkeypatch.setattr(cupy_stand_in.Stream, "synchronize", fail)
+            monkeypatch.setattr(cupy, "asnumpy", fail)
+            refused(http.get("/v1/variables/card"), 503, "gpu:0 has failed for good")
+        server.thread.join(30)
+    assert statuses == [1]
+    with servers.in_thread(data_dir=tmp_path, devices="cpu:0") as server, client(server) as http:
+        assert ok(http.get("/v1/variables/host"))["data"] == [2]
+        refused(http.get("/v1/variables/card"), 404)
+        refused(http.post("/v1/feeds/f/dequeue"), 409, "1 item(s) were lost")
+
+
+def _can_mount():
+    return shutil.which("unshare") and not subprocess.run(["unshare", "-rm", "true"]).returncode
+
+
+@pytest.mark.parametrize("limit", ["file size", "device"])
+def test_a_full_disk_leaves_the_old_state(tmp_path, limit):
+    if limit == "device" and not _can_mount():
+        pytest.skip("this user cannot mount a small file system")
+    mount = [
+        "unshare",
+        "-rm",
+        "sh",
+        "-ec",
+        'mount -t tmpfs -o size=2m none "$0"; exec "$@"',
+        tmp_path,
+    ]
+    prefix = mount if limit == "device" else ["prlimit", "--fsize=2000000"]
+    with (
+        servers.in_process(prefix=prefix, XDG_DATA_HOME=str(tmp_path)) as process,
+        tw.connect(process.url) as session,
+        client(process) as http,
+    ):
+        tw.save("c", np.arange(50_000))
+        with pytest.raises(tw.ResourceExhausted, match="disk is full"):
+            tw.save("c", np.zeros(300_000))
+        refused(http.put("/v1/checkpoints/c", content=bytes(3_000_000)), 429, "disk is full")
+        node = {"op": "constant", "outputs": ["y"], "attrs": {"value": tensor(np.zeros(300_000))}}
+        reply = http.post("/v1/functions", json={**LAYER, "nodes": [node]})
+        assert reply.status_code in (429, 503) and "disk" in reply.text
+        assert (session.list("functions"), session.list("checkpoints")) == ([], ["c"])
+        np.testing.assert_array_equal(tw.load("c")["value"], np.arange(50_000))
+        tw.save("c", 1)
+
+
+def test_a_damaged_checkpoint_is_refused(tmp_path):
+    with servers.in_thread(data_dir=tmp_path) as server, tw.connect(server.url):
+        tw.save("c", v := tw.Variable(np.ones(100)))
+        (file,) = tmp_path.glob("tensors/*")
+        file.write_bytes(file.read_bytes()[:-1] + b"!")
+        with pytest.raises(tw.Unavailable, match="damaged"):
+            tw.restore("c", v)
+        assert float(v.sum()) == 100
+
+
+def test_a_directory_that_is_in_use_or_newer_is_refused(tmp_path):
+    def complaint():
+        done = servers.tapewire("serve", "--port", 0, "--devices", "cpu:0", "--data-dir", tmp_path)
+        assert done.returncode == 2
+        return done.stderr
+
+    with servers.in_thread(data_dir=tmp_path):
+        assert "another server uses" in complaint()
+    with closing(sqlite3.connect(tmp_path / "state.db")) as database:
+        database.execute("PRAGMA user_version = 99")
+    assert "format 99" in complaint()
