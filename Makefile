@@ -4,7 +4,7 @@ CUDA ?= cuda13
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo examples docs bench bench-scaling test lint test-toolkit test-packaging test-endurance test-model test-gpu
+.PHONY: demo examples docs bench bench-scaling test lint test-toolkit test-packaging test-cluster test-endurance test-model test-gpu
 
 demo: .venv/has-demo
 	$(BIN)/python examples/digits.py
@@ -37,6 +37,9 @@ test-toolkit: .venv/has-test .venv/has-cuda-check
 
 test-packaging: .venv/has-deploy .venv/tools
 	PATH="$(CURDIR)/$(BIN):$$PATH:$(CURDIR)/.venv/tools/bin" pytest -q -m packaging
+
+test-cluster: .venv/has-cluster
+	$(BIN)/pytest -q -m cluster
 
 test-endurance: .venv/has-test
 	$(BIN)/pytest -v -s --long tests/endurance

@@ -49,7 +49,7 @@ def logits(p, images):
 def cross_entropy(p, images, labels):
     z = logits(p, images)
     z = z - z.max(axis=1, keepdims=True)
-    return np.mean(np.log(np.exp(z).sum(axis=1)) - z[np.arange(len(labels)), labels])
+    return np.mean(np.log(np.exp(z).sum(axis=1)) - z[np.arange(z.shape[0]), labels])
 
 
 def train(images, labels, steps, report=lambda done, loss: None):

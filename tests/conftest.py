@@ -8,7 +8,7 @@ import uuid
 import pytest
 
 import tapewire as tw
-from tests.support import cupy_stand_in, nvrtc, servers
+from tests.support import cluster, cupy_stand_in, nvrtc, servers
 
 pytest.register_assert_rewrite("tests.support.oracles")
 LEASE = 6  # seconds; some tests wait for a killed client's session to end
@@ -37,6 +37,12 @@ def servers_by_kind(cache_dir):
     def start(kind):
         if kind == "cpu":
             return servers.in_thread(devices="cpu:0,cpu:1", lease=LEASE)
+        if kind == "ray":
+            return cluster.served()
+        if kind == "two stand-ins":
+            return servers.in_thread(cupy_stand_in.module(cache_dir, cards=2), lease=LEASE)
+        if kind == "cards":
+            return servers.in_thread(gpu_memory=0.2, lease=LEASE)
         inspect = nvrtc.compile_for_cards if kind == "nvrtc" else None
         cupy = None if kind == "card" else cupy_stand_in.module(cache_dir, inspect_source=inspect)
         return servers.in_thread(cupy, devices="gpu:0,cpu:0", gpu_memory=0.5, lease=LEASE)
@@ -78,6 +84,28 @@ def device(device_server):
     """A session whose default device is of each kind in turn."""
     with tw.connect(device_server.url) as session:
         yield session
+
+
+@pytest.fixture(
+    params=[
+        "cpu",
+        "two stand-ins",
+        pytest.param("ray", marks=pytest.mark.cluster),
+        pytest.param("cards", marks=pytest.mark.gpu),
+    ]
+)
+def pair_server(request, servers_by_kind):
+    return servers_by_kind(request.param)
+
+
+@pytest.fixture
+def pair(pair_server):
+    """A parallel device of two of each kind in turn, in a new `session`."""
+    with tw.connect(pair_server.url) as session:
+        if len(names := sorted(session.devices())[:2]) < 2:
+            pytest.skip("it needs two cards")
+        (device := tw.ParallelDevice(names)).session = session
+        yield device
 
 
 @pytest.fixture

@@ -29,6 +29,7 @@ from tapewire.errors import (
 from tapewire.feed import Feed
 from tapewire.ops.creation import asarray
 from tapewire.ops.indexing import dynamic_slice
+from tapewire.parallel import ParallelDevice, all_gather, all_reduce
 from tapewire.remote.session import Session, connect
 from tapewire.tape import GradientTape, grad, stop_gradient, value_and_grad, vjp
 from tapewire.tracing import checkpoint, custom_gradient, function
@@ -44,6 +45,7 @@ __all__ = [
     "InvalidArgument",
     "NotFound",
     "NumericsError",
+    "ParallelDevice",
     "ResourceExhausted",
     "Session",
     "SessionLost",
@@ -53,6 +55,8 @@ __all__ = [
     "Unauthenticated",
     "Unavailable",
     "Variable",
+    "all_gather",
+    "all_reduce",
     "asarray",
     "check_numerics",
     "checkpoint",

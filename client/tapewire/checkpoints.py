@@ -8,6 +8,7 @@ from typing import Any
 from tapewire import tree as trees
 from tapewire.core import program
 from tapewire.core.context import context, refuse_in_trace
+from tapewire.core.placement import choose_session
 from tapewire.core.tensor import Tensor
 from tapewire.core.values import Remote, host_array
 from tapewire.errors import InvalidType, InvalidValue, quote
@@ -49,8 +50,8 @@ def save(name: str, tree: Any) -> None:
         path: x._remote() if isinstance(x, Tensor) else host_array(x)
         for path, x in _by_path(tree).items()
     }
-    session = program.choose_session([*values.values()])
-    device = program.choose_device([*values.values()], session)
+    session = choose_session([*values.values()])
+    device = session._device(None)
     held = {
         path: x if isinstance(x, Remote) else program.upload(x, session, device)
         for path, x in values.items()
@@ -73,7 +74,7 @@ def restore(name: str, tree: Any) -> None:
                 f"{type(x).__name__}; leave it out, and read it with tw.load"
             )
         targets[path] = x._remote()
-    session = program.choose_session([*targets.values()])
+    session = choose_session([*targets.values()])
     session._channel.ask(c.Restore(name, {path: x.name for path, x in targets.items()}))
 
 

@@ -18,6 +18,12 @@ class Error(Exception):
     _command: int | None = None  # the stream command in which the failure began
     _located: bool = False  # whether the message names the user's line yet
 
+    def _copy(self) -> Error:
+        """Without the traceback."""
+        copy = type(self)(*self.args)
+        copy._node, copy._function, copy._command = self._node, self._function, self._command
+        return copy
+
 
 class TraceError(Error):
     """The code does something that a trace cannot record."""

@@ -25,13 +25,15 @@ from tapewire.ops.shapes import moveaxis
 from tapewire.variable import Variable
 
 __all__ = ["Generator"]
+_STRIDE = 0x9E3779B97F4A7C15  # between the keys of a parallel device's components
 
 
 class Generator:
     """Has the methods of NumPy's generator, but gives tensors, inside a trace or outside.
 
     Its `state` is a variable, so each call of a traced function draws anew, and a backward pass
-    sees what the forward pass drew. The numbers are not NumPy's own.
+    sees what the forward pass drew. The numbers are not NumPy's own. Each component of a parallel
+    device draws from a stream of its own.
     """
 
     def __init__(self, seed: Any = None) -> None:
@@ -94,7 +96,8 @@ _lowering = partial(Lowering, name="random", numbers=True, dense=True)
 def _bits(state: Any, size: Shape) -> Any:
     count = dims.product(size)
     counters = cast(iota(count), UINT64) + state[1]
-    bits = bind("threefry", broadcast(state[0], (count,)), counters)
+    key = state[0] + cast(bind("component_index"), UINT64) * _STRIDE
+    bits = bind("threefry", broadcast(key, (count,)), counters)
     state.assign_add(cast(bind("dim", value=count), UINT64) * np.array([0, 1], np.uint64))
     return reshape(bits, size)
 

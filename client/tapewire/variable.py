@@ -7,13 +7,13 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
-from tapewire.core.context import context, refuse_in_trace
-from tapewire.core.program import choose_device, choose_session
+from tapewire.core.context import context, placed, refuse_in_trace
+from tapewire.core.placement import choose_device, choose_session
 from tapewire.core.table import TABLE
 from tapewire.core.tensor import Tensor
 from tapewire.core.values import Remote, host_array, type_of
 from tapewire.errors import InvalidValue, quote
-from tapewire.ir import types
+from tapewire.ir import dims, types
 from tapewire.ir.dtypes import HostArray
 from tapewire.ir.graph import check_name
 from tapewire.ops.basics import holds_tensors
@@ -53,6 +53,8 @@ class Variable(Tensor):
         session = choose_session([initial])
         device = choose_device([initial], session)
         type_ = initial.type if isinstance(initial, Remote) else type_of(initial)
+        if dims.names(type_.shape):
+            raise InvalidValue("the components of a variable share one shape, and these do not")
         remote = Remote(session, type_, device)
         remote.trainable = bool(trainable)
         (operand,), _held = transfers.operands(session._channel, [initial], device)
@@ -119,7 +121,8 @@ class Variable(Tensor):
     def _settled(self) -> Remote:
         if context.trace is not None:
             return super()._settled()  # which refuses
-        snapshot: Tensor = TABLE["stop_gradient"](self)
+        with placed(None):
+            snapshot: Tensor = TABLE["stop_gradient"](self)
         return snapshot._remote()
 
     def __deepcopy__(self, memo: object) -> Variable:
@@ -130,7 +133,7 @@ class Variable(Tensor):
 
     def __repr__(self) -> str:
         label = "" if self._name is None else f" {self._name!r}"
-        return f"<Variable{label} {self._type} on {self.device}>"
+        return f"<Variable{label} {self._describe()}>"
 
 
 def _adopt(session: Session, remote: Remote, reply: dict[str, Any]) -> Remote:

@@ -36,7 +36,9 @@ def main() -> None:
     logging.basicConfig(level=logging.WARNING, format="tapewire: %(message)s")
     try:
         # Its one client cannot be cut off from it, and so may be silent for any time.
-        settings = Settings(host="127.0.0.1", port=0, lease=1e9, tls_cert=None, tls_key=None)
+        settings = Settings(
+            host="127.0.0.1", port=0, lease=1e9, tls_cert=None, tls_key=None, ray=None
+        )
         server = Server(settings, lambda up: print(up.url, flush=True), embedded=True)
     except (ValidationError, Error) as error:
         print(*str(error).split(), flush=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import importlib.util
 import ipaddress
 import logging
 import socket
@@ -21,6 +22,7 @@ from tapewire_service.api.app import create_app
 from tapewire_service.api.stream.link import Handshake
 from tapewire_service.devices import heap
 from tapewire_service.devices.discovery import open_devices
+from tapewire_service.runtime.placement import Devices
 from tapewire_service.runtime.state import Runtime
 from tapewire_service.settings import Settings
 from tapewire_service.store.catalog import Catalog
@@ -54,6 +56,23 @@ def _claim(directory: Path, stack: ExitStack) -> None:
         raise Unavailable(f"another server uses {directory}; give this one a --data-dir") from None
     except OSError as error:
         raise Unavailable(f"cannot use the data directory {directory}: {error.strerror}") from None
+
+
+def _devices(settings: Settings, stack: ExitStack) -> Devices:
+    if settings.ray is None:
+        return Devices(
+            open_devices(settings.device_names, settings.kernel_cache, settings.gpu_memory)
+        )
+    if settings.devices:
+        raise InvalidValue("--ray takes every device of its cluster, so leave --devices out")
+    if importlib.util.find_spec("ray") is None:
+        raise Unavailable("--ray needs the ray extra: pip install 'tapewire[ray]'")
+    from tapewire_service.devices.ray.cluster import Cluster
+
+    cluster = stack.enter_context(closing(Cluster(settings.ray, settings.gpu_memory)))
+    devices = Devices(cluster.devices)
+    cluster.watch(devices.add)
+    return devices
 
 
 def _configure(app: FastAPI, settings: Settings) -> uvicorn.Config:
@@ -101,9 +120,7 @@ class Server(uvicorn.Server):
                 tokens = stack.enter_context(closing(Tokens(directory)))
             is_open = not secret and (tokens is None or tokens.valid() is None)
             self._socket = stack.enter_context(_listen(settings, is_open))
-            devices = open_devices(
-                settings.device_names, settings.kernel_cache, settings.gpu_memory
-            )
+            devices = _devices(settings, stack)
             catalog = Catalog(directory)
             stack.callback(catalog.database.close)
             self.runtime = Runtime(devices, catalog, tokens, secret, settings.compile_seconds)
@@ -136,14 +153,18 @@ class Server(uvicorn.Server):
             if before == self._changes != self._released_at:
                 self._released_at = self._changes
                 await asyncio.to_thread(heap.release_freed_memory)
-        return await super().on_tick(counter) or any(x.fault for x in self.runtime.devices)
+        return await super().on_tick(counter) or bool(self._faults())
+
+    def _faults(self) -> list[str]:
+        """Those that only a restart can mend."""
+        return [x.fault for x in self.runtime.devices if x.fault and x.is_local]
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """A second signal does not cut the saving short."""
         self.should_exit = True
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        for fault in (faults := [x.fault for x in self.runtime.devices if x.fault]):
+        for fault in (faults := self._faults()):
             log.critical("%s", fault)
         log.info("Stopping")
         try:

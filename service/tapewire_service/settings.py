@@ -10,6 +10,7 @@ from pydantic import Field, FilePath, SecretStr, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from tapewire.ir.limits import COMPILE_SECONDS
+from tapewire_service.devices.discovery import user_cache
 
 
 class Settings(BaseSettings):
@@ -21,6 +22,7 @@ class Settings(BaseSettings):
     port: int = Field(default=8470, ge=0, le=65535)
     data_dir: Path | None = None
     devices: str = ""
+    ray: str | None = None
     gpu_memory: float = Field(default=0.9, gt=0, le=1)
     lease: float = Field(default=60, ge=1, le=1e9)
     compile_seconds: float = Field(default=COMPILE_SECONDS, gt=0)
@@ -48,5 +50,4 @@ class Settings(BaseSettings):
 
     @property
     def kernel_cache(self) -> Path:
-        user_cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-        return (self.data_dir or Path(user_cache, "tapewire")).absolute() / "kernels"
+        return self.data_dir.absolute() / "kernels" if self.data_dir else user_cache()

@@ -2,7 +2,9 @@ import re
 
 import numpy as np
 
-from examples import digits
+import tapewire as tw
+from examples import digits, digits_parallel
+from tests.support import servers
 from tests.support.oracles import assert_same
 from tests.support.servers import run_python
 
@@ -27,6 +29,22 @@ def by_hand(images, labels, steps):
 def test_training_gives_the_weights_that_numpy_gives_by_hand(device):
     training, _ = digits.load()
     assert_same(digits.train(*training, 100), by_hand(*training, 100), ulps=64)
+
+
+def test_two_devices_give_the_same_weights(pair):
+    training, _ = digits.load()
+    found = digits_parallel.train(pair.components, *training, 100)
+    assert_same(found, by_hand(*training, 100), ulps=64)
+
+
+def test_so_do_one_device_and_three_with_uneven_parts():
+    training, _ = digits.load()
+    with (
+        servers.in_thread(devices="cpu:0,cpu:1,cpu:2") as server,
+        tw.connect(server.url) as session,
+    ):
+        for devices in (session.devices()[:1], session.devices()):
+            assert_same(digits_parallel.train(devices, *training, 100), by_hand(*training, 100), 64)
 
 
 def test_the_demo_reaches_its_accuracy_on_fused_kernels():

@@ -9,7 +9,7 @@ Cancelled DeadlineExceeded Error Feed FeedClosed GradientTape InvalidArgument No
 ResourceExhausted Session SessionLost Tensor TensorSpec TraceError Unauthenticated Unavailable
 Variable asarray connect device function grad numpy stop_gradient tree value_and_grad vjp wait
 checkpoint cond custom_gradient dynamic_slice scan while_loop
-NumericsError check_numerics print random load restore save
+NumericsError check_numerics print random load restore save ParallelDevice all_gather all_reduce
 """
 
 

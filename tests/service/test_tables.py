@@ -10,7 +10,14 @@ from tests.support.servers import ROOT
 
 EXPANDED = {"gradient"}
 WITHOUT_GRADIENT = {"constant", "dim", "iota", "argmax", "argmin", "stop_gradient"}
-WITHOUT_GRADIENT |= {"argsort", "searchsorted", "bitcast", "print"}
+WITHOUT_GRADIENT |= {
+    "argsort",
+    "searchsorted",
+    "bitcast",
+    "print",
+    "component_index",
+    "component_count",
+}
 
 
 def test_every_op_has_a_kernel():

@@ -9,6 +9,7 @@ import os
 import re
 import shlex
 import subprocess
+import threading
 
 _SHIM = """
 #include <math.h>
@@ -65,7 +66,7 @@ def build(source, name, cache):
     text = _SHIM + source.replace('extern "C"', "") + launch
     path = cache / f"{hashlib.sha256(text.encode()).hexdigest()}.so"
     if not path.exists():
-        scratch = f"{path}.{os.getpid()}"
+        scratch = f"{path}.{threading.get_native_id()}"
         flags = ["-shared", "-fPIC", "-pipe", "-ffp-contract=off", "-Werror", "-o", scratch, "-lm"]
         compiler = shlex.split(os.environ.get("CC") or "cc")
         subprocess.run([*compiler, "-x", "c", "-", *flags], input=text, text=True, check=True)

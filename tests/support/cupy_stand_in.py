@@ -15,7 +15,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from tapewire.ir.elementwise import ELEMENTWISE
-from tests.support import cuda_on_host, cupy_libraries
+from tests.support import cuda_on_host, cupy_libraries, nccl_stand_in
 
 # name -> the keyword arguments that it takes
 FUNCTIONS = {
@@ -86,7 +86,7 @@ class MemoryPool:
 
 class Stream:
     def __init__(self, non_blocking=False):
-        self._stack = threading.local()
+        self._stack, self.ptr = threading.local(), id(self)
         self.copies = []  # these happen only once something waits for them
 
     def __enter__(self):
@@ -139,7 +139,7 @@ def _unwrap(value):
     if isinstance(value, ndarray):
         if value.device != current.device:
             raise ValueError("the array is on another device than the current one")
-        return value.data
+        return value.host
     return type(value)(map(_unwrap, value)) if isinstance(value, list | tuple) else value
 
 
@@ -194,16 +194,18 @@ class ndarray:
     __array_ufunc__ = None
 
     def __init__(self, data):
-        self.data, self.device = data, current.device
+        self.host, self.device = data, current.device
 
     def __array__(self, *args, **kwargs):
         raise TypeError("Implicit conversion to a NumPy array is not allowed")
 
     def __getattr__(self, name):
         if name in ("shape", "dtype", "size", "ndim", "nbytes", "flags"):
-            return getattr(self.data, name)
+            return getattr(self.host, name)
         if name == "base":  # a view's holders are those of its memory
-            return self.data if self.data.base is None else self.data.base
+            return self.host if self.host.base is None else self.host.base
+        if name == "data":
+            return SimpleNamespace(ptr=self.host.ctypes.data)
         if name in ("real", "imag"):
             return _call(lambda x: getattr(x, name), (), self)
         if name == "T":
@@ -221,7 +223,7 @@ class ndarray:
         index, value = _wrapped_round(self.shape, _unwrap(index)), _unwrap(value)
         if len(index) == 1 and isinstance(index[0], np.ndarray):  # of repeats, the first wins
             index, value = index[0][::-1], value[::-1]
-        self.data[index] = value
+        self.host[index] = value
 
     def set(self, array, stream):
         assert (array.shape, array.dtype) == (self.shape, self.dtype)
@@ -248,7 +250,7 @@ def _asarray(x, order=None):
     _require_setup()
     if not isinstance(x, ndarray):
         return _wrap(np.array(x, order=order or "K"))
-    return x if order is None or x.flags.c_contiguous else _wrap(x.data.copy(order))
+    return x if order is None or x.flags.c_contiguous else _wrap(x.host.copy(order))
 
 
 def _empty(shape, dtype):
@@ -302,6 +304,7 @@ def module(cache, cards=1, inspect_source=None):
         Stream=Stream,
         Event=Event,
         MemoryPool=MemoryPool,
+        nccl=nccl_stand_in,
     )
     names = {name: function(name) for name in FUNCTIONS}
     names.update(asarray=_asarray, empty=_empty, asnumpy=lambda x: _unwrap(x).copy())

@@ -61,12 +61,12 @@ def mutate(data, rng, gently=False):
             new = rng.choice(words)
         elif chance < 0.75:
             other, at = rng.choice([(x, k) for x, k in places if type(x[k]) is type(old)])
-            new = other[at]
+            new = copy.deepcopy(other[at])
         elif chance < 0.85:
             del holder[key]
             continue
         else:
-            new = rng.choice([*_ODD, *_NUMBERS, [old, old]])
+            new = rng.choice([*_ODD, *_NUMBERS, copy.deepcopy([old, old])])
         if chance < 0.2 and type(old) is type(new) and rng.random() < 0.5:  # consistently
             for x, k in places:
                 if type(x[k]) is type(old) and x[k] == old and k != "format":

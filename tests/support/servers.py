@@ -98,8 +98,8 @@ def run_python(code, timeout=60, **environment):
 
 
 @contextlib.contextmanager
-def start_python(code, **environment):
-    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+def start_python(code, errors=subprocess.PIPE, **environment):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": errors}
     command, environment = [sys.executable, "-c", code], os.environ | environment
     with subprocess.Popen(command, text=True, env=environment, **pipes) as process:
         try:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from contextlib import AbstractContextManager, contextmanager
+from typing import TYPE_CHECKING, Any
 
 from tapewire.errors import InvalidType, TraceError, quote
 
@@ -39,13 +39,22 @@ def refuse_in_trace(action: str, remedy: str) -> None:
 
 
 @contextmanager
-def device(name: str) -> Iterator[None]:
-    """Run calls, and place new tensors and variables, on this device, such as `"gpu:1"`."""
-    refuse_in_trace("change the device", "put `with tw.device(...)` around the call")
-    if not isinstance(name, str):
-        raise InvalidType(f'a device is a name such as "gpu:0", not {quote(name)}')
+def placed(name: str | None) -> Iterator[None]:
     previous, context.device = context.device, name
     try:
         yield
     finally:
         context.device = previous
+
+
+def device_name(device: Any) -> str:
+    """A `ParallelDevice` has one too."""
+    if not isinstance(name := getattr(device, "name", device), str):
+        raise InvalidType(f'a device is a name such as "gpu:0", not {quote(device)}')
+    return name
+
+
+def device(name: Any) -> AbstractContextManager[None]:
+    """Run calls, and place new tensors and variables, on this device, such as `"gpu:1"`."""
+    refuse_in_trace("change the device", "put `with tw.device(...)` around the call")
+    return placed(device_name(name))

@@ -155,7 +155,7 @@ class Lowering:
         if None not in keys:
             programs = _programs.fetch((self, structure, *keys), list)
             for program in programs:
-                if (slots := program.admits(numbers)) is not None:
+                if (slots := program.admits(leaves, numbers)) is not None:
                     return program.run(leaves, slots, device)
             try:
                 program = self._stage(leaves, structure, takes_numbers)
@@ -171,7 +171,7 @@ class Lowering:
         )
 
     def _stage(self, leaves: list[Any], structure: tree.Structure, takes_numbers: bool) -> Program:
-        trace = Trace(sited=False)
+        trace = Trace(sited=False, leaves=leaves)
 
         def stand_in(i: int, leaf: Any) -> Any:
             source = Source("argument", i, f"x{i}")

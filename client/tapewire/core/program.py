@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
@@ -11,23 +11,23 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from tapewire import tree
-from tapewire.core import views
+from tapewire.core import placement, views
 from tapewire.core.checking import with_checks
 from tapewire.core.context import context
 from tapewire.core.naming import numbered
 from tapewire.core.numbers import HostProgram
+from tapewire.core.placement import choose_device, choose_session
 from tapewire.core.tensor import Tensor
 from tapewire.core.trace import Source
 from tapewire.core.values import Remote, host_array, type_of
 from tapewire.errors import Error, InvalidValue, TraceError, quote
-from tapewire.ir import dims, types
+from tapewire.ir import dims, parallel, types
 from tapewire.ir.connectivity import dependencies
 from tapewire.ir.definition import Definition
 from tapewire.ir.dtypes import HostArray
 from tapewire.ir.specialize import specialize
 from tapewire.ir.types import TensorType
 from tapewire.lru import Lru
-from tapewire.remote import session as sessions
 from tapewire.remote import sites, transfers
 from tapewire.remote.session import Session
 from tapewire.remote.sites import Site
@@ -42,27 +42,6 @@ class Result(NamedTuple):
     dense: bool = True
     base: Source | None = None  # what it is a view of
     steps: tuple[views.Step, ...] | None = None
-
-
-def choose_session(values: Sequence[object], given: Sequence[Session] = ()) -> Session:
-    found = None
-    for x in (*values, *given):
-        session = x.session if type(x) is Remote else x if type(x) is Session else found
-        if found is not None and session is not found:
-            for channel in (x._channel for x in (found, session) if x and x._channel.lost):
-                raise channel.loss()
-            raise InvalidValue("these tensors belong to different sessions; move one with .numpy()")
-        found = session
-    return found or sessions.default()
-
-
-def choose_device(values: Sequence[object], session: Session) -> str:
-    """The one in force, else the first tensor's, else the server's first."""
-    if (name := context.device) is None:
-        for x in values:
-            if type(x) is Remote:
-                return x.device
-    return session._device(name)
 
 
 @dataclass(eq=False)
@@ -80,7 +59,8 @@ class Program:
     host: HostProgram
     pins: Sequence[tuple[Tensor, Remote]]
     layout_matters: bool
-    _uploads: weakref.WeakKeyDictionary[Session, dict[tuple[int, str], Remote]] = field(
+    placed_for: Hashable = None  # the `placement.signature`, if the trace depends on it
+    _uploads: weakref.WeakKeyDictionary[Session, dict[tuple[int, str], tuple[int, Remote]]] = field(
         default_factory=weakref.WeakKeyDictionary
     )
     _bound: Lru[tuple[tuple[str, int], ...], tuple[TensorType, ...]] = field(
@@ -115,8 +95,14 @@ class Program:
         graph = numbered(with_checks(definition._graph, range(len(self.sites))), self.sites, lines)
         return Definition(definition._name, graph, definition._updates), lines
 
-    def admits(self, numbers: Sequence[Any]) -> list[Any] | None:
+    def placing(self, leaves: Sequence[Any]) -> Hashable:
+        given = [_object(x, leaves) for x in self.sources if x.kind in ("argument", "capture")]
+        return placement.signature(given)
+
+    def admits(self, leaves: Sequence[Any], numbers: Sequence[Any]) -> list[Any] | None:
         """The host slots for a call with these changing numbers, if the trace holds for it."""
+        if self.placed_for is not None and self.placed_for != self.placing(leaves):
+            return None
         if self.pins and any(tensor._own() is not value for tensor, value in self.pins):
             return None
         return self.host.replay(numbers)
@@ -133,8 +119,15 @@ class Program:
                 values.append(x._remote() if is_tensor else x)
             else:
                 values.append(host_array(slots[what[0]], what[1]) if kind == "number" else what)
-        sizes = self._bind(values) if self._names else {}
-        outputs = self._send(values, sizes, device)
+        session = choose_session(values, self.sessions)
+        device, sizes = choose_device(values, session, device), dict[str, int]()
+        known: tuple[TensorType, ...] | None = self._output_types
+        if "," in device:
+            self._refuse_host_writes(leaves)
+            known = self._parallel_types(values, device.count(",") + 1) if self._names else known
+        elif self._names:
+            known = self._types(sizes := self._bind([x if x is None else _type(x) for x in values]))
+        outputs = self._send(values, known, session, device)
 
         for source, j in self.writes:
             _write_back(_object(source, leaves), outputs[j])
@@ -148,22 +141,35 @@ class Program:
         for i, base, steps in self._views:
             parent = found[base.what] if base.kind == "result" else _object(base, leaves)
             if isinstance(parent, Tensor):
-                known = steps is not None and len(sizes) == len(self._names)
-                bound = tuple(x.bound(sizes, outputs) for x in steps or ()) if known else None
+                # With uneven components, steps hold as they are if the view has its def's own type.
+                is_own = (
+                    "," in device and found[i]._type == self._output_types[self.results[i].what]
+                )
+                is_sure = steps is not None and (is_own or len(sizes) == len(self._names))
+                bound = tuple(x.bound(sizes, outputs) for x in steps or ()) if is_sure else None
                 views.attach(found[i], parent, bound)
         return found[0] if self.structure is None else tree.unflatten(self.structure, found)
 
-    def _bind(self, values: Sequence[Any]) -> dict[str, int]:
+    def _bind(self, given: Sequence[TensorType | None]) -> dict[str, int]:
         graph = self.definition._graph
         return types.bind(
-            (
-                f"the argument {quote(name)}",
-                graph.types[name],
-                x.type if type(x) is Remote else type_of(x),
-            )
-            for name, x in zip(graph.inputs, values, strict=True)
-            if x is not None
+            (f"the argument {quote(name)}", graph.types[name], type_)
+            for name, type_ in zip(graph.inputs, given, strict=True)
+            if type_ is not None
         )
+
+    def _parallel_types(self, values: Sequence[Any], count: int) -> tuple[TensorType, ...] | None:
+        columns = [[None] * count if x is None else parallel.split(_type(x), count) for x in values]
+        rows = [self._types(self._bind(row)) for row in zip(*columns, strict=True)]
+        return None if None in rows else tuple(map(parallel.merge, zip(*rows, strict=True)))
+
+    def _refuse_host_writes(self, leaves: Sequence[Any]) -> None:
+        for source, _ in self.writes:
+            if not isinstance(_object(source, leaves), Tensor):
+                raise InvalidValue(
+                    f"the function changes the host array {quote(source.label)}, which cannot hold "
+                    "a value for each component; pass tw.asarray of it"
+                )
 
     def _types(self, sizes: Mapping[str, int]) -> tuple[TensorType, ...] | None:
         """The outputs' types, or None if they depend on an item that is still in its feed."""
@@ -190,11 +196,8 @@ class Program:
         return self._bound.fetch(tuple(sizes.items()), check)
 
     def _send(
-        self, values: list[Any], sizes: Mapping[str, int], device: str | None
+        self, values: list[Any], known: Sequence[TensorType] | None, session: Session, device: str
     ) -> list[Remote]:
-        known = self._types(sizes) if self._names else self._output_types
-        session = choose_session(values, self.sessions)
-        device = choose_device(values, session) if device is None else session._device(device)
         definition, lines = (
             self._checked if context.checks_numerics else (self.definition, self.sites)
         )
@@ -221,14 +224,19 @@ class Program:
             channel.send(call, None, lines)
         else:
             for output, shape in zip(outputs, channel.ask(call, lines), strict=False):
-                output.type = TensorType(output.type.dtype, tuple(shape))
+                output.type = TensorType(output.type.dtype, tuple(map(dims.from_json, shape)))
         return outputs
 
     def _uploaded(self, i: int, session: Session, device: str) -> Remote:
-        uploads = self._uploads.setdefault(session, {})
-        if (i, device) not in uploads:
-            uploads[i, device] = upload(self.sources[i].what, session, device)
-        return uploads[i, device]
+        uploads, key = self._uploads.setdefault(session, {}), (i, device)
+        losses = session._channel.losses  # one of them may have taken the constant with it
+        if key not in uploads or uploads[key][0] != losses:
+            uploads[key] = losses, upload(self.sources[i].what, session, device)
+        return uploads[key][1]
+
+
+def _type(x: Remote | HostArray) -> TensorType:
+    return x.type if isinstance(x, Remote) else type_of(x)
 
 
 def upload(array: HostArray, session: Session, device: str) -> Remote:

@@ -37,7 +37,7 @@ def _by_session(values: Iterable[Remote]) -> dict[Session, list[Remote]]:
 def numpy(tree: Any) -> Any:
     """The tree with each tensor and variable downloaded, in one round trip."""
     leaves, structure = trees.flatten(tree)
-    values = {i: x._settled() for i, x in enumerate(leaves) if isinstance(x, Tensor)}
+    values = {i: x._readable() for i, x in enumerate(leaves) if isinstance(x, Tensor)}
     arrays = {
         session: iter(transfers.read(group, [value.type for value in group]))
         for session, group in _by_session(values.values()).items()

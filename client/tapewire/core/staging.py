@@ -17,7 +17,7 @@ from tapewire.core.scalars import Scalar
 from tapewire.core.tensor import Tensor
 from tapewire.core.trace import Source, Trace, identity
 from tapewire.errors import Error
-from tapewire.ir import dtypes
+from tapewire.ir import dims, dtypes
 from tapewire.ir.definition import Definition
 from tapewire.ir.graph import is_name, live_nodes
 from tapewire.remote import sites
@@ -129,7 +129,11 @@ def _finish(trace: Trace, name: str, returned: Any) -> Program:
     nodes = live_nodes(trace.builder.nodes, [*(x for _, x in outputs), *updates.values()])
     used = {x for node in nodes for x in node.inputs}.union(x for _, x in outputs)
     inputs = [
-        x for x, source in trace.sources.items() if x in used or source.kind in ("argument", "feed")
+        x
+        for x, source in trace.sources.items()
+        if x in used
+        or source.kind in ("argument", "feed")
+        or dims.names(trace.builder.types[x].shape)
     ]
     builder, finals, names = naming.write(trace, nodes, inputs, outputs)
     lines: list[sites.Site | None] = []
@@ -138,7 +142,7 @@ def _finish(trace: Trace, name: str, returned: Any) -> Program:
     graph = naming.numbered(graph, trace.sites, lines)
     updates = {names[old]: names[new] for old, new in updates.items()}
     position = {x: i for i, x in enumerate(inputs)}
-    return Program(
+    program = Program(
         definition=Definition(name, graph, updates),
         sources=[trace.sources[x] for x in inputs],
         sites=lines,
@@ -156,3 +160,6 @@ def _finish(trace: Trace, name: str, returned: Any) -> Program:
         pins=trace.shared.pins,
         layout_matters=trace.shared.writes and trace.shared.regroups,
     )
+    if trace.shared.placement_matters:
+        program.placed_for = program.placing(trace.shared.leaves)
+    return program

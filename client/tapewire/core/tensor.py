@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterator
 from concurrent.futures import Future
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from tapewire.core.callers import asks_for_number
 from tapewire.core.context import context, refuse_in_trace
@@ -17,7 +17,7 @@ from tapewire.core.sizes import size_of
 from tapewire.core.table import TABLE
 from tapewire.core.values import Remote, Traced, Value
 from tapewire.errors import InvalidType, InvalidValue, NeedsValue, TraceError
-from tapewire.ir import dims
+from tapewire.ir import dims, parallel
 from tapewire.ir.dtypes import DType, HostArray, is_inexact
 from tapewire.ir.types import TensorType
 from tapewire.remote import transfers
@@ -77,11 +77,24 @@ class Tensor(ArrayMethods):
         """The value as of now, for reading on the host."""
         return self._remote() if context.trace is None else context.trace.pin(self)
 
+    def _readable(self) -> Remote:
+        """The same, for what needs one array."""
+        if "," in (value := self._settled()).device:
+            raise parallel.refusal(value.device)
+        return value
+
     @property
     def shape(self) -> tuple[int, ...]:
-        """In a trace, a named dim is an object that takes part in arithmetic as an int does."""
-        if type(self._value) is Remote:
-            return self._type.sizes
+        """In a trace, a named dim is an object that takes part in arithmetic as an int does.
+
+        Outside one, a parallel tensor has None where its components differ.
+        """
+        if type(value := self._value) is Remote:
+            if "," not in value.device:
+                return self._type.sizes
+            if context.trace is None:
+                return cast("tuple[int, ...]", parallel.shown(self._type.shape))
+            context.trace.local(self)  # which binds its dims
         return tuple(map(size_of, self._type.shape))
 
     @property
@@ -94,6 +107,8 @@ class Tensor(ArrayMethods):
 
     @property
     def size(self) -> int:
+        if type(self._value) is Remote and None in self.shape:
+            raise parallel.refusal(self._value.device)
         size: int = size_of(dims.product(self._type.shape))
         return size
 
@@ -110,8 +125,8 @@ class Tensor(ArrayMethods):
         """Such as `"gpu:0"`. None in a trace, which may run on any."""
         return self._value.device if isinstance(self._value, Remote) else None
 
-    def to(self, device: str) -> Tensor:
-        """A copy on another device. Gradients flow through it."""
+    def to(self, device: Any) -> Tensor:
+        """A copy on another device, which may be a parallel one. Gradients flow through it."""
         refuse_in_trace("move a tensor", "move it before or after the call")
         result: Tensor = TABLE["to"](self, device)
         return result
@@ -139,7 +154,7 @@ class Tensor(ArrayMethods):
 
     def numpy(self) -> HostArray:
         """Wait for the values, and return a writable copy."""
-        return self._read(self._settled())
+        return self._read(self._readable())
 
     def _read(self, value: Remote) -> HostArray:
         (array,) = transfers.read([value], [self._type])
@@ -149,11 +164,11 @@ class Tensor(ArrayMethods):
 
     def future(self) -> Future[HostArray]:
         """Start to download the values, without waiting."""
-        return transfers.ReadFuture(self._settled(), self._type)
+        return transfers.ReadFuture(self._readable(), self._type)
 
     def chunks(self, rows: int) -> Iterator[HostArray]:
         """Download the values `rows` at a time along the first axis."""
-        value, count, step = self._settled(), len(self), operator.index(rows)
+        value, count, step = self._readable(), len(self), operator.index(rows)
         if step < 1:
             raise InvalidValue(f"a chunk has at least one row, not {rows}")
         starts = range(0, count, step)
@@ -164,7 +179,7 @@ class Tensor(ArrayMethods):
         if index:
             at = index[0] if len(index) == 1 else index
             return (self[at] if isinstance(at, tuple) else self.reshape(-1)[at]).item()
-        value = self._settled()
+        value = self._readable()
         if math.prod(value.type.sizes) != 1:
             raise InvalidValue(
                 f"only an array of size 1 is one Python value, and this is {self._type}"
@@ -233,17 +248,28 @@ class Tensor(ArrayMethods):
         if not self.ndim:
             raise InvalidType("len() of a 0-d array")
         if not isinstance(count := self._type.shape[0], int):
-            raise NeedsValue(f"len() must give an int, but this dim is {count}; use x.shape[0]")
+            if type(self._value) is Remote and context.trace is None:
+                raise parallel.refusal(self._value.device)
+            what = "differs between components" if parallel.is_uneven(count) else f"is {count}"
+            raise NeedsValue(f"len() must give an int, but this dim {what}; use x.shape[0]")
         return count
 
     def __iter__(self) -> Iterator[Tensor]:
         return (self[i] for i in range(len(self)))
 
+    def _describe(self) -> str:
+        if self.device is None:
+            return f"{self._type} traced"
+        names = self.device.split(",")
+        parts = parallel.split(self._type, len(names))
+        return ", ".join(f"{x} on {name}" for x, name in zip(parts, names, strict=True))
+
     def __repr__(self) -> str:
-        return f"<Tensor {self._type} {f'on {self.device}' if self.device else 'traced'}>"
+        return f"<Tensor {self._describe()}>"
 
     def __str__(self) -> str:
-        return repr(self) if context.trace or not self.device else str(self.numpy())
+        has_one_array = self.device and "," not in self.device and not context.trace
+        return str(self.numpy()) if has_one_array else repr(self)
 
     def __format__(self, spec: str) -> str:
         return format(self.numpy(), spec) if spec else str(self)

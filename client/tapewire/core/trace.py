@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from tapewire.core import placement
 from tapewire.core.context import context
 from tapewire.core.numbers import HostProgram
 from tapewire.core.tensor import Tensor
@@ -50,8 +51,10 @@ class FeedUse(NamedTuple):
 class Shared:
     """What a trace has in common with those nested in it."""
 
-    def __init__(self, sited: bool) -> None:
-        self.sited = sited
+    def __init__(self, sited: bool, leaves: Sequence[Any]) -> None:
+        self.sited, self.leaves = sited, leaves
+        self.captured: list[Tensor] = []
+        self.placement_matters = False
         self.host = HostProgram()
         self.sites: list[Site | None] = []  # by a node's origin
         self.pins: list[tuple[Tensor, Remote]] = []  # outside tensors whose values Python has read
@@ -65,13 +68,16 @@ class Shared:
 
 
 class Trace:
-    def __init__(self, parent: Trace | None = None, sited: bool = True) -> None:
+    def __init__(
+        self, parent: Trace | None = None, sited: bool = True, leaves: Sequence[Any] = ()
+    ) -> None:
         """A branch or a loop's body has a `parent`, whose values it may capture.
 
         Without `sited`, nodes get no source lines, and the line of each call stands in.
+        `leaves` are the arguments of the call that is being traced.
         """
         self.parent = parent
-        self.shared: Shared = Shared(sited) if parent is None else parent.shared
+        self.shared: Shared = Shared(sited, leaves) if parent is None else parent.shared
         self.host, self.sites = self.shared.host, self.shared.sites
         self.builder = Builder()
         self.made_at: dict[str, int] = {}
@@ -121,10 +127,26 @@ class Trace:
             return known.tensor
         if isinstance(value := tensor._own(), Traced) and not self.sees(value.trace):
             raise self.leaked(value)
+        self.shared.captured.append(tensor)
         label = (tensor.name or "variable") if tensor._is_variable else "capture"
         shadow = self.shadow(Source("capture", tensor, label), tensor._type, tensor)
         shadow._dense = is_contiguous(tensor)
         return shadow
+
+    def component_count(self) -> int:
+        """Of the device that the call will run on. Another count gets another trace."""
+        self.shared.placement_matters = True
+        return placement.component_count([*self.shared.leaves, *self.shared.captured])
+
+    def is_broadcast(self, tensor: Tensor) -> bool:
+        """Whether it stands for one tensor from outside, which every component gets."""
+        if self.component_count() == 1:
+            return False
+        if isinstance(value := tensor._own(), Remote):
+            return not placement.is_parallel(tensor)
+        kind, what, _ = value.trace.sources.get(value.name, ("", None, ""))
+        outer = self.shared.leaves[what] if kind == "argument" and what is not None else what
+        return isinstance(outer, Tensor) and self.is_broadcast(outer)
 
     def name(self, tensor: Tensor) -> str:
         return self.local(tensor)._own().name

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.stride_tricks import as_strided, sliding_window_view
 
-from tapewire.core.context import context, entered
+from tapewire.core.context import context, entered, placed
 from tapewire.core.table import TABLE
 from tapewire.core.tensor import Tensor
 from tapewire.core.values import Remote, Traced
@@ -35,7 +35,7 @@ class Step(NamedTuple):
 
     def bound(self, sizes: Mapping[str, int], outputs: Sequence[Remote]) -> Step:
         def fix(shape: Shape) -> Shape:
-            return tuple(dims.evaluate(dim, sizes) for dim in shape)
+            return tuple(dims.evaluate(dim, sizes) for dim in shape) if sizes else shape
 
         attrs = tuple((key, fix(x)) for key, x in self.attrs)
         return Step(
@@ -80,7 +80,8 @@ class View:
         if self.steps is None or isinstance(base._value, Stale):
             tensor._value, tensor._view = Stale(), None
             return
-        with entered(base._value.trace if isinstance(base._value, Traced) else None):
+        trace = base._value.trace if isinstance(base._value, Traced) else None
+        with entered(trace), placed(None):  # a view is where its base is
             tensor._value = TABLE["follow"](base, Path(self.steps))._value
         self.seen = base._value
 

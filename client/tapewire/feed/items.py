@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 from tapewire import tree
 from tapewire.core.specs import conformed
-from tapewire.core.table import TABLE
 from tapewire.core.tensor import Tensor
 from tapewire.core.values import Remote, host_array, type_of
 from tapewire.errors import InvalidType, InvalidValue, quote
@@ -109,7 +108,7 @@ def encode(
 
 
 def _value(tensor: Tensor, session: Session) -> Remote:
-    value: Remote = (TABLE["stop_gradient"](tensor) if tensor._is_variable else tensor)._remote()
+    value = tensor._readable()
     if value.session is not session:
         raise InvalidValue("this tensor and the feed belong to different sessions; use .numpy()")
     return value

@@ -90,7 +90,7 @@ class Feed:
         if context.trace is not None:
             traced.enqueue(context.trace, *self._traced(timeout), item)
             return
-        device = self._session._device(context.device)
+        device = self._session._device(context.device).partition(",")[0]
         command, _held, _ = self._enqueueing(item, device, milliseconds(timeout), None)
         self._session._channel.ask(command)
 
@@ -115,7 +115,7 @@ class Feed:
         process alive, so a script that only produces must wait for the future.
         """
         refuse_in_trace("fill a feed", _OUTSIDE)
-        device = self._session._device(context.device)
+        device = self._session._device(context.device).partition(",")[0]
 
         def send(item: Any, fill: int) -> tuple[Pending, int]:
             command, _held, size = self._enqueueing(item, device, None, fill)

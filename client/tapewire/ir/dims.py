@@ -18,6 +18,7 @@ from tapewire.errors import InvalidValue, quote
 
 MAX_SIZE = 2**62
 _MAX_TERMS, _MAX_DEGREE, _MAX_DEPTH = 64, 32, 32
+_MAX_NAME = 1024  # that of an uneven dim lists every size
 
 
 class _Apply(NamedTuple):
@@ -89,7 +90,7 @@ def _factor(factor: str | _Apply) -> Sym:
 
 
 def named(name: str) -> Sym:
-    if not (name.isidentifier() and len(name) <= 64):
+    if not (name.isidentifier() and len(name) <= _MAX_NAME):
         raise InvalidValue(f"a dim's name must be a short identifier, not {quote(name)}")
     return _factor(name)
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from tapewire.errors import ResourceExhausted, TooLarge
+from tapewire.errors import Error, ResourceExhausted, TooLarge
 
 MAX_DEF_BYTES = 48 * 1024 * 1024
 MAX_NODES = 250_000
@@ -19,6 +19,8 @@ COMPILE_SECONDS = 300.0
 
 class _Running(threading.local):
     budget: tuple[float, float] | None = None  # the seconds, and when they end
+    report: Callable[[Error], None] | None = None
+    """If the work may seem to end before it does: what hears of a failure after that."""
 
     def check(self) -> None:
         """Raises if this thread's work has been called off. A lane puts its own check here."""

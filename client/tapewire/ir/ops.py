@@ -25,6 +25,7 @@ from tapewire.ir.dims import Dim, Shape, Sym
 from tapewire.ir.dtypes import BOOL, INT64, DType
 from tapewire.ir.elementwise import ELEMENTWISE, Signature
 from tapewire.ir.literal import Constant
+from tapewire.ir.parallel import COLLECTIVES, PLACE
 from tapewire.ir.types import TensorType, check_shape
 
 AttrKind = Literal[
@@ -44,6 +45,7 @@ class Op(NamedTuple):
 OPS: dict[str, Op] = {}
 DEFAULTS: dict[str, dict[str, Any]] = {
     "matmul": {"chain": 0},
+    **{op: {"tag": 0} for op in COLLECTIVES},
     "solve": {"lenient": False},
     "scan": {"captures": 0, "reverse": False},
     "while": {"captures": 0, "length": None, "limit": None},
@@ -355,6 +357,26 @@ def _print(token: TensorType, *values: TensorType, texts: Sequence[str]) -> Tens
     if len(texts) != len(values) + 1:
         raise InvalidValue("print takes a text before each value, and one after the last")
     return _alike(token, control.FLAG)
+
+
+_op(" ".join(PLACE), 0)(lambda: TensorType(INT64, ()))
+
+
+@_op("all_reduce", 1, how="text", tag="int")
+def _all_reduce(x: TensorType, how: str, tag: int) -> TensorType:
+    if how not in ("sum", "max", "min"):
+        raise InvalidValue(f'"how" is "sum", "max" or "min", not {quote(how)}')
+    return _of_kind(x, "iufc" if how == "sum" else "biuf")
+
+
+@_op("all_gather", 1, size="dim", tag="int")
+def _all_gather(x: TensorType, size: Dim, tag: int) -> TensorType:
+    return TensorType(x.dtype, check_shape((size, *_without(x, [0]))))
+
+
+@_op("reduce_scatter", 1, size="dim", tag="int")
+def _reduce_scatter(x: TensorType, size: Dim, tag: int) -> TensorType:
+    return _all_gather(_of_kind(x, "iufc"), size, tag)
 
 
 @_op("gradient", 3, variadic=True, targets="int", sources="int")

@@ -13,15 +13,21 @@ from tapewire.ir.builder import Builder
 from tapewire.ir.control import TRIPS, is_trips
 from tapewire.ir.graph import Graph
 from tapewire.ir.literal import Constant
+from tapewire.ir.parallel import PLACE
 from tapewire.ir.types import check_shape
 
 
 def specialize(graph: Graph, sizes: Mapping[str, int]) -> Graph:
-    """The graph with its named dims bound, and every type rule checked again."""
+    """The graph with its named dims bound, and every type rule checked again.
+
+    `sizes` may also give the value of an op of `PLACE`, under the key `<op>`.
+    """
     if not sizes:
         return graph
     builder = _with_inputs(graph, sizes)
     for node in graph.nodes:
+        if node.op in PLACE and (key := f"<{node.op}>") in sizes:
+            node = node._replace(op="dim", attrs={"value": sizes[key]})
         try:
             kinds = ops.OPS[node.op].attrs
             attrs = {key: _bound(kinds[key], value, sizes) for key, value in node.attrs.items()}

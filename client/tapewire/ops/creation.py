@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tapewire.core import program
-from tapewire.core.context import context
+from tapewire.core.context import context, device_name
 from tapewire.core.dispatch import Lowering, bind, lowers
 from tapewire.core.scalars import kind_of
 from tapewire.core.table import TABLE
@@ -22,7 +22,7 @@ from tapewire.remote import session as sessions
 
 _convert = Lowering(tensor, "asarray", dense=True)
 _move = Lowering(lambda x: bind("identity", x), "to")
-TABLE["to"] = lambda x, device: _move.run((x,), {}, str(device))
+TABLE["to"] = lambda x, device: _move.run((x,), {}, device_name(device))
 
 
 def asarray(x: Any, dtype: Any = None) -> Tensor:

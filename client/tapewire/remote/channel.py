@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tapewire.errors import Cancelled, Error, SessionLost
+from tapewire.errors import Cancelled, Error, SessionLost, Unavailable
 from tapewire.lru import Lru
 from tapewire.remote import sites
 from tapewire.remote.connection import Connection, Sink
@@ -74,6 +74,8 @@ class Channel(Connection):
         """Handles that nothing refers to. Finalizers append here, and do nothing else."""
         self.lines: Lru[str, Sequence[Site | None]] = Lru(4096)
         """By id, the lines of defs that tapes have recorded, for a failure in a backward pass."""
+        self.losses = 0
+        """How often the server has said that a device was lost."""
         self._held: list[Pending] = []
         self._stamps = itertools.count(1)
         self._spent = self._credited = self._cancelled_at = 0
@@ -232,6 +234,7 @@ class Channel(Connection):
     def _fail(self, reply: Failed) -> None:
         note = self._awaited.pop(reply.command, None) or self._unacknowledged.get(reply.command)
         stamp, site, nodes, pending = note or (next(self._stamps), None, (), None)
+        self.losses += reply.kind == Unavailable.__name__
         if reply.cause == reply.command:
             nodes = nodes or self.lines.get(reply.function or "") or ()
             self._messages.put(reply.cause, sites.located(reply.message, site, nodes, reply.node))

@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 from tapewire import forks
 from tapewire.errors import Error, NotFound, quote
-from tapewire.ir import limits
+from tapewire.ir import limits, parallel
 from tapewire.ir.definition import Definition
 from tapewire.ir.graph import check_name
 from tapewire.lru import Lru
@@ -39,7 +39,9 @@ class Session:
 
     def devices(self) -> Names:
         """The server's devices, such as `"gpu:0"`. The first is this session's default."""
-        return [*self._devices]
+        alive: Names = self._channel.ask(c.List("devices"))
+        self._devices = [*dict.fromkeys([*self._devices, *alive])]
+        return [x for x in self._devices if x in alive]
 
     def sync(self) -> None:
         """Wait for all calls so far, and raise the earliest error that has not been raised yet."""
@@ -107,7 +109,10 @@ class Session:
 
     def _device(self, name: str | None) -> str:
         if name is not None and name not in self._devices:
-            raise NotFound(f"there is no device {quote(name)}; there is {', '.join(self._devices)}")
+            for each in parallel.components(name):
+                if each not in self._devices and each not in self.devices():
+                    known = ", ".join(self._devices)
+                    raise NotFound(f"there is no device {quote(each)}; there is {known}")
         return name or self._devices[0]
 
     def _register(self, definition: Definition) -> Handle:

@@ -59,7 +59,7 @@ class EagerTape:
         outer = [x for x in context.tapes if x is not recorder or x.persistent]
         tapes = [name for x in outer if (name := x.record([*ys, *gs], outputs, everything))]
         channel = recorder.handle.channel
-        cotangents, _held = transfers.operands(channel, gs, ys[0].device)
+        cotangents, _held = transfers.operands(channel, gs, ys[0].device.partition(",")[0])
         ends, starts, names = ([x.name for x in group] for group in (ys, wanted, outputs))
         channel.send(
             c.Gradient(recorder.handle.name, ends, cotangents, starts, names, tuple(tapes))

@@ -91,6 +91,9 @@ class TracedTape:
         attrs = {"targets": len(ys), "sources": len(wanted)}
         results = trace.add_named("gradient", [*ys, *cotangents, *wanted, *stops], attrs)
         found = dict(zip(wanted, results, strict=True))
+        for name, source in dict(zip(xs, sources, strict=True)).items():
+            if name in found and trace.is_broadcast(source):  # as outside a trace, it is the sum
+                (found[name],) = trace.add("all_reduce", [found[name]], {"how": "sum", "tag": 0})
         return [Tensor._of(found[x]._own()) if x in found else None for x in xs]
 
     def _following(self, sources: Collection[str]) -> Collection[str]:

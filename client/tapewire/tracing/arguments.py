@@ -177,17 +177,23 @@ def classify(given: Any, leaves: list[Any], structure: tree.Structure) -> Argume
             keys.append(_key(leaf))
     if checks:
         sizes = types.bind(checks)
-        if any(isinstance(leaves[i], Variable) for i in specs):
-            _by_reference(leaves, keys, specs, sizes)
+        uneven = {name for name, size in sizes.items() if not isinstance(size, int)}
+        if uneven or any(isinstance(leaves[i], Variable) for i in specs):
+            _fix_dims(leaves, keys, specs, sizes, uneven)
     return Arguments(given, leaves, structure, keys, numbers, zero_dim, specs)
 
 
-def _by_reference(
-    leaves: list[Any], keys: list[Any], declared: Iterable[int], sizes: dict[str, int]
+def _fix_dims(
+    leaves: list[Any],
+    keys: list[Any],
+    declared: Iterable[int],
+    sizes: dict[str, int],
+    uneven: set[str],
 ) -> None:
-    """A variable is itself in the trace, so the dims that it binds are fixed, for all arguments."""
+    """A variable is itself in the trace, so the dims that it binds are fixed, for all arguments.
+    So are those in which a parallel tensor's components differ."""
     variables = [i for i in declared if isinstance(leaves[i], Variable)]
-    fixed = dims.names(dim for i in variables for dim in keys[i].shape)
+    fixed = uneven | dims.names(dim for i in variables for dim in keys[i].shape)
     for i in declared:
         shape = [sizes[x] if (x := dims.name_of(d) or "") in fixed else d for d in keys[i].shape]
         keys[i] = (

@@ -51,7 +51,7 @@ class Entry:
             return None
         if self.program.layout_matters and _loose(arguments) != self.loose:
             return None
-        return self.program.admits([leaves[i] for i in self.numbers])
+        return self.program.admits(leaves, [leaves[i] for i in self.numbers])
 
     def run(self, arguments: Arguments, slots: Sequence[Any]) -> Any:
         leaves = arguments.leaves
@@ -85,7 +85,7 @@ def trace_call(
     name_of: Callable[[int | str], str],
 ) -> Entry:
     """The scalars at the positions `changing` become inputs."""
-    trace, leaves, loose = Trace(), arguments.leaves, _loose(arguments)
+    trace, leaves, loose = Trace(leaves=arguments.leaves), arguments.leaves, _loose(arguments)
     numbers = [i for i in arguments.numbers if i in changing and type(leaves[i]) in (int, float)]
     scalars = [i for i in arguments.numbers if i in changing and i not in numbers]
     changed: list[containers.Path] = []

@@ -83,6 +83,24 @@ class Gradient(Message):
     tapes: tuple[str, ...]
 
 
+class Pack(Message):
+    """Makes one tensor of a parallel device from a tensor for each component."""
+
+    inputs: list[Operand]
+    outputs: list[str]
+    device: str
+    tapes: tuple[str, ...]
+
+
+class Unpack(Message):
+    """The reverse: its one input has an output for each component."""
+
+    inputs: list[Operand]
+    outputs: list[str]
+    device: str
+    tapes: tuple[str, ...]
+
+
 class OpenVariable(Message):
     """Without a value, opens the variable of that name. Replies only if there is a name."""
 
@@ -218,5 +236,5 @@ class EndFill(Message):
 Command = (
     Register | Call | OpenTape | Watch | Gradient | OpenVariable | DeleteVariable | Sync | Stats
     | Upload | Chunk | Release | Read | Cancel | List | OpenFeed | Enqueue | Dequeue | FeedControl
-    | BeginFill | EndFill | Save | Restore | Load | DeleteCheckpoint
+    | BeginFill | EndFill | Save | Restore | Load | DeleteCheckpoint | Pack | Unpack
 )  # fmt: skip

@@ -16,7 +16,9 @@ from tapewire.wire.commands import (
     Inline,
     OpenTape,
     OpenVariable,
+    Pack,
     Register,
+    Unpack,
     Watch,
 )
 from tapewire.wire.replies import Reply
@@ -56,7 +58,7 @@ def _inline_bytes(operands: Iterable[object]) -> int:
 
 
 def cost(command: Command) -> int:
-    if type(command) is Call:
+    if type(command) is Call or type(command) is Pack or type(command) is Unpack:
         size = _inline_bytes(command.inputs)
     elif type(command) is Chunk and not command.for_feed:
         size = command.data.nbytes

@@ -17,6 +17,7 @@ from tapewire_service.api.routes import (
     checkpoints,
     feeds,
     functions,
+    parallel,
     server,
     sessions,
     tapes,
@@ -42,9 +43,9 @@ def create_app(runtime: Runtime, lease: float) -> FastAPI:
     app.state.streams = endpoint.Streams(lease, app.state.traffic)
     app.state.replies = WeakKeyDictionary[Tenant, Replies]()
     errors.install(app)
-    for module in (server, functions, sessions, tapes, variables, feeds, checkpoints, admin):
+    holdings = functions, sessions, tapes, parallel, variables, feeds, checkpoints
+    for module in (server, *holdings, admin, endpoint):
         app.include_router(module.router)
-    app.include_router(endpoint.router)
     app.add_middleware(Gate, runtime=runtime)
     app.add_middleware(Observer, traffic=app.state.traffic)
     return app

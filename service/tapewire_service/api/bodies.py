@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import json
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
@@ -12,12 +12,12 @@ from fastapi import Request, Response
 from fastapi.responses import StreamingResponse
 
 from tapewire.errors import Error, InvalidValue, ResourceExhausted, TooLarge
-from tapewire.ir import limits, literal
+from tapewire.ir import limits, literal, parallel
 from tapewire.ir.dtypes import DType, HostArray, raw
 from tapewire.wire import npy
 from tapewire.wire.frames import CHUNK_BYTES
 from tapewire_service.devices.base import Device
-from tapewire_service.runtime.memory import Buffer, Meter
+from tapewire_service.runtime.memory import Buffer, Meter, Packed
 from tapewire_service.runtime.transfers import Intake, chunks
 
 T = TypeVar("T")
@@ -93,11 +93,21 @@ async def receive(
     return intake.finish()
 
 
+async def ready(buffers: Sequence[Buffer]) -> None:
+    """A failure must come before a reply has begun."""
+    for buffer in buffers:
+        if buffer.may_yet_fail() or buffer.is_lost():
+            await asyncio.to_thread(buffer.wait)
+
+
 async def send(request: Request, buffer: Buffer) -> Response:
     """The tensor as the whole body, in the format that the client accepts."""
     if NPY not in request.headers.get("accept", ""):
         return await reply(buffer)
+    if buffer.device.components:
+        raise parallel.refusal(buffer.device.name)
     header = npy.write_header(buffer.type)
+    await ready([buffer])
 
     async def parts() -> AsyncIterator[bytes | memoryview]:
         yield header
@@ -109,7 +119,9 @@ async def send(request: Request, buffer: Buffer) -> Response:
 
 
 def _pieces(data: Any) -> Iterator[str | Buffer]:
-    if isinstance(data, Buffer):
+    if isinstance(data, Packed):
+        yield from _pieces({"components": [*data.parts]})
+    elif isinstance(data, Buffer):
         yield json.dumps(data.type.to_json())[:-1] + ', "data": ['
         yield data
         yield "]}"
@@ -133,6 +145,7 @@ def _elements(chunk: HostArray) -> bytes:
 async def reply(data: Any) -> Response:
     """JSON in which each `Buffer` is written as a tensor. A large one is streamed."""
     pieces = list(_pieces(data))
+    await ready([x for x in pieces if isinstance(x, Buffer)])
 
     async def parts() -> AsyncIterator[bytes]:
         for piece in pieces:

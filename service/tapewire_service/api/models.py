@@ -51,8 +51,16 @@ class Handle(Model):
     handle: str
 
 
-class Kept(Handle, Type):
-    pass
+class Kept(Handle):
+    dtype: DTypeName
+    shape: list[int | None]
+    """Null where the components of a parallel tensor differ."""
+
+
+class Components(Model):
+    """A tensor of a parallel device."""
+
+    components: list[Tensor]
 
 
 class VariableRef(Model):
@@ -115,12 +123,13 @@ class CallRequest(Model):
     keep: bool = False
     """Leave the outputs in the session, and return their handles."""
     device: str | None = None
+    """Several, with commas between, are a parallel device."""
     enqueue: list[Enqueued] = []
     """Outputs to put in feeds, each group as one item."""
 
 
 class CallReply(Model):
-    outputs: dict[str, Tensor | Kept]
+    outputs: dict[str, Tensor | Components | Kept]
     printed: str | None = None
     """The text of the last 10,000 prints, if the def made any."""
 
@@ -183,7 +192,24 @@ class GradientRequest(Model):
 
 
 class GradientReply(Model):
-    gradients: list[Tensor | Kept | None]
+    gradients: list[Tensor | Components | Kept | None]
+
+
+class PackRequest(Model):
+    components: list[SkipValidation[Tensor | Handle | VariableRef]]
+    device: str
+    """The components' devices, with commas between."""
+    tapes: list[str] = []
+
+
+class UnpackRequest(Model):
+    tensor: str | VariableRef
+    tapes: list[str] = []
+    keep: bool = False
+
+
+class UnpackReply(Model):
+    components: list[Tensor | Kept]
 
 
 class ItemType(Model):
@@ -320,4 +346,7 @@ _SCHEMAS = {
     "application/x-npy": _BINARY,
 }
 TENSOR_BODY: dict[str, Any] = {"requestBody": {"required": True, "content": _SCHEMAS}}
-TENSOR_REPLY: dict[int | str, dict[str, Any]] = {200: {"content": _SCHEMAS}}
+_EITHER = {"anyOf": [{"$ref": f"#/components/schemas/{x}"} for x in ("Tensor", "Components")]}
+TENSOR_REPLY: dict[int | str, dict[str, Any]] = {
+    200: {"content": {**_SCHEMAS, "application/json": {"schema": _EITHER}}}
+}

@@ -40,13 +40,12 @@ class Operands:
         return self.named(data[kind] if kind == "handle" else VariableRef(variable=data[kind]))
 
     def device(self, name: str | None, inputs: Iterable[Any]) -> Device:
-        """The one named, else that of the first input that is on one, else the session's."""
+        """The one named, else an input's parallel one, the first input's, or the session's."""
         if name is not None:
             return self._tenant.device(name)
-        for data in inputs:
-            if found := self._referred(data, "an input"):
-                return found.buffer.device if isinstance(found, Value) else found.device
-        return self._session.device
+        found = [x for data in inputs if (x := self._referred(data, "an input"))]
+        devices = [x.buffer.device if isinstance(x, Value) else x.device for x in found]
+        return max(devices, key=lambda x: bool(x.components), default=self._session.device)
 
     def given(
         self, data: Any, label: str, dtype: DType | None, device: Device
@@ -58,7 +57,7 @@ class Operands:
         """What `bodies.reply` takes."""
         if not keep:
             return value.buffer
-        return {"handle": self._session.keep(value), **value.buffer.type.to_json()}
+        return {"handle": self._session.keep(value), **value.buffer.describe()}
 
 
 def require_session(session: str | None, **features: object) -> None:

@@ -10,11 +10,12 @@ from collections.abc import Sequence
 from tapewire.ir.control import Loop, is_stack, is_trips
 from tapewire.ir.graph import Graph, names_read
 from tapewire.ir.ops import VIEWS
+from tapewire.ir.parallel import PLACE
 from tapewire_service.rewrite.hoist import invariants
 
 # A backward pass repeats these rather than have them saved. A slice may be saved, as it may be a
 # small part of something that could otherwise be freed.
-FREE = (VIEWS - {"slice"}) | {"constant", "dim", "iota", "check_nan"}
+FREE = (VIEWS - {"slice"}) | {"constant", "dim", "iota", "check_nan", *PLACE}
 _PARTS = {"slice", "dynamic_slice", "gather"}
 
 

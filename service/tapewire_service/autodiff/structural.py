@@ -132,6 +132,18 @@ def _concatenate(g: Expr, y: Expr, *parts: Expr, axis: int) -> list[Expr]:
     return pieces
 
 
+def _all_reduce(g: Expr, y: Expr, x: Expr, how: str, tag: int) -> Expr:
+    """Components that tie for an extreme share its gradient evenly."""
+
+    def total(part: Expr) -> Expr:
+        return apply("all_reduce", part.cast(accumulator(x.dtype)), how="sum", tag=0)
+
+    if how == "sum":
+        return total(g).cast(x.dtype)
+    hit = equal(x, y) | apply("isnan", x)
+    return where(hit, (total(g) / total(hit)).cast(x.dtype), 0)
+
+
 JOINT_RULES: dict[str, Callable[..., list[Expr]]] = {"concatenate": _concatenate}
 """Rules that give every operand's cotangent at once."""
 
@@ -178,6 +190,9 @@ STRUCTURAL_RULES: dict[str, tuple[Rule | None, ...]] = {
         lambda g, y, a, b: chain(_recurrence_offset(g, y, a, b), _delay(y.conj(), 0)),
         _recurrence_offset,
     ),
+    "all_reduce": (_all_reduce,),
+    "all_gather": (lambda g, y, x, **_: apply("reduce_scatter", g, size=x.shape[0], tag=0),),
+    "reduce_scatter": (lambda g, y, x, **_: apply("all_gather", g, size=x.shape[0], tag=0),),
     "matmul": (
         lambda g, y, a, b, chain: apply("matmul", g, adjoint(b), chain=1),
         lambda g, y, a, b, chain: apply("matmul", adjoint(a), g, chain=2),

@@ -47,6 +47,9 @@ def serve(
     port: Annotated[int | None, _flag("0 takes a free one.", "8470")] = None,
     data_dir: DataDir = None,
     devices: DeviceNames = None,
+    ray: Annotated[
+        str | None, _flag("Take the devices of the Ray cluster at this address.")
+    ] = None,
     gpu_memory: Annotated[float | None, _flag("The share of a card's free memory.", "0.9")] = None,
     lease: Annotated[float | None, _flag("Seconds that a session outlasts a cut.", "60")] = None,
     compile_seconds: Annotated[float | None, _flag("The longest for one def.", "300")] = None,

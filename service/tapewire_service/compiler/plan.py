@@ -50,10 +50,18 @@ class Plan:
     function: Callable[..., tuple[Any, ...]]
 
     def run(self, arrays: Sequence[Any], supervisor: Supervisor) -> tuple[Any, ...]:
-        """The inputs must be C-contiguous, and the outputs are."""
+        """The inputs must be C-contiguous, and the outputs are. A failure undoes its writes."""
         try:
-            return self.function(supervisor, *arrays)
-        except Error as error:
+            results = self.function(supervisor, *arrays)
+            if supervisor.journal and not supervisor.is_final:
+                supervisor.check()
+                supervisor.is_final = True
+            return results
+        except BaseException as error:
+            while supervisor.journal:
+                supervisor.journal.pop()()
+            if not isinstance(error, Error):
+                raise
             traceback = error.__traceback__
             while traceback is not None:  # the innermost plan has the last word
                 if origins := traceback.tb_frame.f_globals.get(_ORIGINS):

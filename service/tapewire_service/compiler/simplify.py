@@ -13,6 +13,7 @@ from tapewire.ir.control import LOOPS, NESTING, Loop, graphs_of
 from tapewire.ir.elementwise import POINTWISE
 from tapewire.ir.graph import Graph, Node
 from tapewire.ir.literal import Constant
+from tapewire.ir.parallel import PLACE
 from tapewire_service.compiler.padding import is_large_part
 from tapewire_service.kernels.interpreter import evaluate
 from tapewire_service.kernels.updates import IN_PLACE
@@ -95,7 +96,7 @@ class _Rewriter:
             return None
         if node.op in _REARRANGING:
             return self._uniform[inputs[0]]
-        if node.op in POINTWISE or node.op == "dim":
+        if node.op in POINTWISE or node.op in ("dim", *PLACE):
             try:
                 return Constant.of(evaluate(node, [self._uniform[x].array() for x in inputs])[0])
             except Error:

@@ -10,9 +10,10 @@ class Supervisor:
     """`check` raises if the work is to stop. `admit` raises if it cannot have that many bytes.
 
     `lent` arrays may be written at once. `claim` says which other inputs the finale may overwrite.
+    `room` is for a plan that runs too far away to ask `admit`.
     """
 
-    __slots__ = ("_admit", "_claim", "check", "extra", "is_final", "journal", "lent")
+    __slots__ = ("_admit", "_claim", "check", "extra", "is_final", "journal", "lent", "room")
 
     def __init__(
         self,
@@ -20,8 +21,9 @@ class Supervisor:
         admit: Callable[[int], None] = lambda size: None,
         lent: Sequence[Any] = (),
         claim: Callable[[Sequence[int]], Collection[int]] = lambda positions: (),
+        room: Callable[[], int] = lambda: 1 << 62,
     ) -> None:
-        self.check, self._admit, self._claim = check, admit, claim
+        self.check, self._admit, self._claim, self.room = check, admit, claim, room
         self.lent = [*map(_memory, lent)] if lent else ()
         self.extra = 0
         """The bytes whose need the plan could not know, such as a while loop's stacks."""

@@ -1,24 +1,26 @@
-"""The `Device` interface, written over an array module."""
+"""The `Device` interface."""
 
 from __future__ import annotations
 
-import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
 
-from tapewire.ir.control import Loop
 from tapewire.ir.dtypes import HostArray
 from tapewire.ir.graph import Graph
 from tapewire.ir.types import TensorType
-from tapewire_service.compiler.backend import FastLoop
-from tapewire_service.compiler.kernel import Launch
-from tapewire_service.compiler.plan import Plan, compile_plan
-from tapewire_service.compiler.policy import Policy
+from tapewire_service.compiler.plan import Plan
 from tapewire_service.compiler.supervisor import Supervisor
 from tapewire_service.devices.turns import Turns
-from tapewire_service.kernels.table import KERNELS
+
+
+class Run(NamedTuple):
+    """One component's part of a parallel call."""
+
+    device: Any
+    plan: Plan
+    arrays: Sequence[Any]
+    supervisor: Supervisor
 
 
 class Device(ABC):
@@ -28,106 +30,76 @@ class Device(ABC):
     description: str
     kernels: str
     """What runs elementwise work: "c", "cuda" or "numpy"."""
-    is_host: bool
+    is_host = False
     """Whether reading an array costs nothing and cannot wait."""
-    xp: Any
-    policy: Policy
-    library: Mapping[str, Callable[..., Any]] = KERNELS
+    is_local = False
+    """Whether it is one device of this process. Only such a one updates variables in place."""
 
     def __init__(self, memory_bytes: int, places: int) -> None:
         """So many calls run on it at a time as there are `places`."""
         self.memory_bytes, self.turns = memory_bytes, Turns(places)
         self.used_bytes = self.reserved_bytes = self.sessions = 0
+        self.components: Sequence[Device] = ()
+        """Those of a parallel device."""
         self.fault: str | None = None
-        """Why it can do nothing more until the process restarts."""
-
-    def pace(self) -> None:  # noqa: B027 (a host is never ahead of itself)
-        """Wait if the calling thread is far ahead of the device, whose queue others share."""
+        """Why it can do nothing. For a local device, that lasts until the process restarts."""
 
     @abstractmethod
-    def active(self) -> AbstractContextManager[object]:
-        """Sets up the calling thread to use `xp`."""
-
-    @abstractmethod
-    def launchers(self, launches: Sequence[Launch]) -> list[Callable[..., None]]: ...
-
-    def fast_loop(self, loop: Loop) -> FastLoop | None:
-        """The whole loop as one kernel, if the device can do that."""
-        return None
-
-    @abstractmethod
-    def to_host(self, array: Any) -> HostArray:
-        """The array's values, which the caller must not write."""
-
-    @abstractmethod
-    def synchronize(self) -> None:
-        """Waits until the work that was started has finished."""
-
     def compile(
         self,
         graph: Graph,
         sizes: Mapping[str, int],
         updated: Sequence[int] = (),
         borrowed: Collection[int] = (),
-    ) -> Plan:
-        with self.active():
-            return compile_plan(graph, sizes, self, updated, borrowed)
+    ) -> Plan: ...
 
-    def run(self, plan: Plan, arrays: Sequence[Any], supervisor: Supervisor) -> tuple[Any, ...]:
-        with self.active():
-            return plan.run(arrays, supervisor)
+    @abstractmethod
+    def run(self, plan: Plan, arrays: Sequence[Any], supervisor: Supervisor) -> Sequence[Any]:
+        """If it fails, the inputs that it borrowed are as they were."""
 
-    def undo(self, supervisor: Supervisor) -> None:
-        """Take back a plan's writes to the inputs that it borrowed."""
-        with self.active():
-            while supervisor.journal:
-                supervisor.journal.pop()()
+    @abstractmethod
+    def run_together(self, runs: Sequence[Run]) -> Sequence[Sequence[Any]]:
+        """On devices like this one. If one fails, all do."""
 
-    def copy(self, array: Any) -> Any:
-        with self.active():
-            return array.copy()
-
+    @abstractmethod
     def from_host(self, array: HostArray) -> Any:
         """The caller gives the array up."""
-        with self.active():
-            return self.xp.asarray(array, order="C")
 
-    def empty(self, type_: TensorType) -> Any:
-        with self.active():
-            return self.xp.empty(type_.sizes, type_.dtype)
+    @abstractmethod
+    def to_host(self, array: Any) -> HostArray:
+        """The array's values, which the caller must not write."""
 
-    def stack(self, arrays: Sequence[Any]) -> Any:
-        with self.active():
-            return self.xp.stack(arrays)
+    @abstractmethod
+    def empty(self, type_: TensorType) -> Any: ...
 
+    @abstractmethod
     def write(self, array: Any, start: int, chunk: HostArray, column_major: bool = False) -> None:
         """Fill part of an array from `empty`: the flat `chunk` goes `start` elements in."""
-        with self.active():
-            target = array.T if column_major else array.reshape(-1)
-            source, done = self.from_host(chunk), 0
-            for index, shape in _blocks(target.shape, start, start + chunk.size):
-                target[index] = source[done : done + math.prod(shape)].reshape(shape)
-                done += math.prod(shape)
 
+    @abstractmethod
     def read(self, array: Any, start: int, stop: int) -> HostArray:
         """A range of the elements, flat."""
-        with self.active():
-            return self.to_host(array.reshape(-1)[start:stop])
 
+    @abstractmethod
+    def stack(self, arrays: Sequence[Any]) -> Any: ...
 
-def _blocks(
-    shape: tuple[int, ...], start: int, stop: int
-) -> Iterator[tuple[tuple[int | slice, ...], tuple[int, ...]]]:
-    """(index, shape) of the few rectangular blocks that make up a row-major range."""
-    row = math.prod(shape[1:])
-    while start < stop:
-        first, within = divmod(start, row)
-        rows = 0 if within else (stop - start) // row
-        if rows:
-            yield (slice(first, first + rows),), (rows, *shape[1:])
-            start += rows * row
-        else:
-            end = min(row, within + stop - start)
-            for index, block in _blocks(shape[1:], within, end):
-                yield (first, *index), block
-            start += end - within
+    @abstractmethod
+    def synchronize(self) -> None:
+        """Wait until the work that this thread has started is done."""
+
+    def fetch(self, array: Any, source: Device) -> Any:
+        return self.from_host(source.to_host(array))
+
+    def wait(self, array: Any) -> None:
+        """Until the array has been computed."""
+        self.synchronize()
+
+    def may_yet_fail(self, array: Any) -> bool:
+        """Whether only `wait` can tell that the call that made it has succeeded."""
+        return False
+
+    def has_lost(self, array: Any) -> bool:
+        return self.fault is not None
+
+    def pace(self) -> None:  # noqa: B027 (most never need to)
+        """Wait if the calling thread is far ahead of the device, whose queue others share."""

@@ -26,7 +26,7 @@ from tapewire_service.compiler.kernel import Launch
 from tapewire_service.compiler.plan import Plan
 from tapewire_service.compiler.policy import Policy
 from tapewire_service.compiler.supervisor import Supervisor
-from tapewire_service.devices.base import Device
+from tapewire_service.devices.local import LocalDevice
 from tapewire_service.devices.native.compiler import CompilerError
 from tapewire_service.devices.native.runtime import Native, usable_cores
 from tapewire_service.kernels.table import KERNELS, matmul
@@ -64,7 +64,7 @@ def _usable_memory() -> int:
     return min(sizes) // 10 * 9
 
 
-class CpuDevice(Device):
+class CpuDevice(LocalDevice):
     xp = np
     is_host = True
 
@@ -83,7 +83,7 @@ class CpuDevice(Device):
     def active(self) -> AbstractContextManager[object]:
         return np.errstate(all="ignore")
 
-    def run(self, plan: Plan, arrays: Sequence[Any], supervisor: Supervisor) -> tuple[Any, ...]:
+    def run(self, plan: Plan, arrays: Sequence[Any], supervisor: Supervisor) -> Sequence[Any]:
         return _QUIET.copy().run(plan.run, arrays, supervisor)  # as `active`, but quicker
 
     def from_host(self, array: HostArray) -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import logging
+import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,6 +16,12 @@ from tapewire_service.devices.cpu import CpuDevice
 from tapewire_service.devices.cuda.device import CudaDevice
 
 log = logging.getLogger(__name__)
+
+
+def user_cache() -> Path:
+    """Where kernels go without a data directory."""
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(home, "tapewire", "kernels").absolute()
 
 
 def find_gpus() -> tuple[Any, int, str]:

@@ -26,6 +26,7 @@ from tapewire.ir.dtypes import (
 )
 from tapewire.ir.elementwise import ELEMENTWISE
 from tapewire_service.kernels import indexing
+from tapewire_service.kernels.collectives import COLLECTIVE_KERNELS
 from tapewire_service.kernels.fourier import FOURIER_KERNELS
 from tapewire_service.kernels.linalg import LINALG_KERNELS
 from tapewire_service.kernels.threefry import threefry
@@ -230,6 +231,7 @@ KERNELS: dict[str, Kernel] = {
     "argmin": _position("argmin"),
     "recurrence": _recurrence,
     "matmul": matmul,
+    **COLLECTIVE_KERNELS,
     **FOURIER_KERNELS,
     **LINALG_KERNELS,
 }

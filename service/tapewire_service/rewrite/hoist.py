@@ -10,12 +10,14 @@ from tapewire.ir.control import Loop, graphs_of
 from tapewire.ir.elementwise import POINTWISE
 from tapewire.ir.graph import Graph, Node
 from tapewire.ir.ops import VIEWS
+from tapewire.ir.parallel import COLLECTIVES, PLACE
 from tapewire_service.rewrite.graphs import inline, merged, rewire
 from tapewire_service.rewrite.prune import pick
 
 _MAY_FAIL = {
     *("gather", "scatter", "scatter_add", "dynamic_slice", "dynamic_update_slice"),
     *("require", "while", "custom_gradient", "check_nan", "print"),
+    *COLLECTIVES,
     *(linalg.OPS.keys() - {"det", "slogdet"}),
 }
 _NEED_SIZES = {
@@ -54,7 +56,7 @@ def _hoistable(graph: Graph, fixed: Collection[str]) -> list[str]:
             read.update(dict.fromkeys(node.inputs))
             continue
         outside.update(node.outputs)
-        if node.op in ("constant", "dim") or (
+        if node.op in ("constant", "dim", *PLACE) or (
             (node.op in VIEWS or node.op in POINTWISE) and uniform.issuperset(node.inputs)
         ):
             uniform.update(node.outputs)  # the compiler folds these

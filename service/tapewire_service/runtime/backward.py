@@ -2,21 +2,35 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence, Sized
 from functools import lru_cache
 
 import numpy as np
 
 from tapewire.errors import InvalidValue
-from tapewire.ir import types
+from tapewire.ir import parallel, types
 from tapewire.ir.builder import Builder
 from tapewire.ir.connectivity import members
 from tapewire.ir.definition import Definition
 from tapewire.ir.literal import Constant
 from tapewire.ir.types import TensorType
+from tapewire_service.devices.base import Device
 from tapewire_service.runtime.functions import Function
-from tapewire_service.runtime.memory import Buffer, Meter
-from tapewire_service.runtime.tapes import Entry, Link, Record, Tape, Value, apply, reached
+from tapewire_service.runtime.memory import Buffer, Meter, Packed
+from tapewire_service.runtime.tapes import (
+    Entry,
+    Link,
+    Packing,
+    Record,
+    Tape,
+    Value,
+    apply,
+    pack,
+    reached,
+    spread,
+    unpack,
+)
 
 
 @lru_cache(1024)
@@ -34,8 +48,28 @@ def _filler(type_: TensorType, value: int) -> Function:
     return Function(Definition("full", builder.finish(full)))
 
 
+def _full(type_: TensorType, value: int, device: Device, meter: Meter) -> Buffer:
+    return _filler(type_, value).run([], device, meter)[0]
+
+
 def full_like(model: Buffer, value: int, meter: Meter) -> Value:
-    return Value(_filler(model.type, value).run([], model.device, meter)[0])
+    parts = [_full(x.type, value, x.device, meter) for x in model.parts]
+    return Value(Packed.of(parts, model.device, meter))
+
+
+def _pull_packing(
+    record: Packing, seeds: dict[int, Value], wrt: int, meter: Meter, outer: Sequence[Tape]
+) -> list[Value]:
+    device = record.device
+    if record.is_pack:
+        parts = unpack(seeds[0], device, meter, outer)
+        return [parts[i] for i in members(wrt)]
+    types = parallel.split(record.type, len(device.components))
+    parts = [
+        seeds.get(j) or Value(_full(types[j], 0, each, meter))
+        for j, each in enumerate(device.components)
+    ]
+    return [pack(parts, device, meter, outer)]
 
 
 def check_count(targets: Sized, cotangents: Sized) -> None:
@@ -56,7 +90,10 @@ def gradient(
         raise InvalidValue("this tape has given its gradient; a persistent one gives many")
     for i, (target, given) in enumerate(zip(targets, cotangents, strict=True)):
         if given is not None:
-            types.bind([(f"output gradient {i}", target.buffer.type, given.buffer.type)])
+            pairs = zip(target.buffer.parts, itertools.cycle(given.buffer.parts))
+            types.bind([(f"output gradient {i}", y.type, g.type) for y, g in pairs])
+            if len(given.buffer.parts) not in (1, len(target.buffer.parts)):
+                raise parallel.refusal(given.buffer.device.name)
 
     outer = [other for other in outer if other is not tape or tape.persistent]
     wanted = {x.link for x in sources if x.link and tape.tracks(x.link)}
@@ -71,19 +108,22 @@ def gradient(
     try:
         for target, given in zip(targets, cotangents, strict=True):
             if target.link in useful:
-                receive(target.link, given or full_like(target.buffer, 1, meter))
+                seed = given or full_like(target.buffer, 1, meter)
+                receive(target.link, spread(seed, target.buffer.device, meter, outer))
         while steps:
             entry, record, inputs = steps.pop()
-            dependencies = record.derivative.forward.dependencies
-            seeds, seeded, wrt = [], 0, 0
-            for j, bits in enumerate(dependencies):
+            seeds, seeded, wrt = {}, 0, 0
+            for j, bits in enumerate(record.dependencies):
                 if bits & inputs and (link := (entry, j)) in found:
-                    seeds.append(found[link] if link in wanted else found.pop(link))
+                    seeds[j] = found[link] if link in wanted else found.pop(link)
                     seeded, wrt = seeded | 1 << j, wrt | bits & inputs
             if seeds:
-                backward = record.derivative.backward(seeded, wrt)
-                operands = [*_saved(entry, record), *seeds]
-                results, _ = apply(backward, operands, record.device, meter, outer)
+                if isinstance(record, Packing):
+                    results = _pull_packing(record, seeds, wrt, meter, outer)
+                else:
+                    backward = record.derivative.backward(seeded, wrt)
+                    operands = [*_saved(entry, record), *seeds.values()]
+                    results, _ = apply(backward, operands, record.device, meter, outer)
                 for i, g in zip(members(wrt), results, strict=True):
                     receive(record.inputs[i], g)  # type: ignore[arg-type]
             if not tape.persistent:
@@ -109,10 +149,10 @@ def _saved(entry: Entry, record: Record) -> list[Value]:
 
 def _route(
     tape: Tape, targets: Sequence[Value], sources: set[Link]
-) -> tuple[list[tuple[Entry, Record, int]], set[Link]]:
+) -> tuple[list[tuple[Entry, Record | Packing, int]], set[Link]]:
     """The calls between sources and targets, oldest first, each with its inputs on such a path;
     and every link that leads to a source."""
-    seen: dict[Entry, Record] = {}
+    seen: dict[Entry, Record | Packing] = {}
     stack = [x.link for x in targets]
     while stack:
         link = stack.pop()
@@ -127,6 +167,6 @@ def _route(
         )
         if inputs:
             steps.append((entry, record, inputs))
-            outputs = reached(record.derivative.forward.dependencies, inputs)
+            outputs = reached(record.dependencies, inputs)
             useful.update((entry, j) for j in members(outputs))
     return steps, useful

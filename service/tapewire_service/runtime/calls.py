@@ -11,8 +11,10 @@ from tapewire_service.devices.base import Device
 from tapewire_service.runtime import variables
 from tapewire_service.runtime.feeds import Claim, Feed, Item
 from tapewire_service.runtime.functions import Function
+from tapewire_service.runtime.memory import Buffer, Meter, Packed
 from tapewire_service.runtime.session import Session
 from tapewire_service.runtime.tapes import Tape, Value, apply
+from tapewire_service.runtime.transfers import are_equal
 from tapewire_service.runtime.variables import Variable
 
 Operand = Value | Variable
@@ -49,14 +51,14 @@ def run(call: Call, session: Session) -> list[Value]:
     if not call.takes and not call.puts:
         return _execute(call, call.inputs, session)  # type: ignore[arg-type]
 
-    feeds = session.feeds
+    feeds, count = session.feeds, len(call.device.components) or 1  # each has items of its own
     takes, puts = [x.feed for x in call.takes], [x.feed for x in call.puts]
-    claim = session.lane.claim(takes, puts, call.timeout)
+    claim = session.lane.claim(takes * count, puts * count, call.timeout)
     try:  # a call that never starts leaves its items for another
-        inputs = _with_items(call, claim)
-        plan = call.function.plan([_type(x) for x in inputs], call.device)
-        for feed, outputs in call.puts:
-            feed.check([plan.output_types[j] for j in outputs])
+        inputs = _with_items(call, claim, session.meter)
+        for plan in call.function.plans([_type(x) for x in inputs], call.device):
+            for feed, outputs in call.puts:
+                feed.check([plan.output_types[j] for j in outputs])
     except BaseException:
         feeds.give_back(claim)
         raise
@@ -65,7 +67,12 @@ def run(call: Call, session: Session) -> list[Value]:
     except BaseException as error:
         (feeds.give_back if isinstance(error, Cancelled | Unavailable) else feeds.commit)(claim)
         raise
-    feeds.commit(claim, [(f, Item(tuple(results[j].buffer for j in at))) for f, at in call.puts])
+    items = [
+        (feed, Item(tuple(results[j].buffer.parts[i] for j in at)))
+        for i in range(count)
+        for feed, at in call.puts
+    ]
+    feeds.commit(claim, items)
     return results
 
 
@@ -92,13 +99,14 @@ def _check_wiring(call: Call) -> None:
             raise InvalidValue("each input needs exactly one tensor, variable or feed")
         if any(not 0 <= j < len(graph.outputs) for put in call.puts for j in put.outputs):
             raise InvalidValue("an output that is to be enqueued does not exist")
-        call.function.admit(tuple([_type(x) if x else None for x in call.inputs]))
+        if not call.device.components:
+            call.function.admit(tuple([_type(x) if x else None for x in call.inputs]))
 
 
-def _with_items(call: Call, claim: Claim) -> list[Operand]:
-    supply = {feed: iter(items) for feed, items in claim.taken.items()}
-    inputs = list(call.inputs)
-    for feed, places, whole in call.takes:
+def _with_items(call: Call, claim: Claim, meter: Meter) -> list[Operand]:
+    supply, device = {feed: iter(items) for feed, items in claim.taken.items()}, call.device
+    columns: dict[int, list[Buffer]] = {}
+    for feed, places, whole in [*call.takes] * (len(device.components) or 1):
         buffers = next(supply[feed]).buffers
         needed = max(places.values(), default=-1) + 1
         if len(buffers) < needed or (whole and len(buffers) > needed):
@@ -107,8 +115,22 @@ def _with_items(call: Call, claim: Claim) -> list[Operand]:
                 f"but its next item has {len(buffers)}"
             )
         for position, index in places.items():
-            inputs[position] = Value(buffers[index])
-    return [x for x in inputs if x is not None]
+            columns.setdefault(position, []).append(buffers[index])
+    return [
+        x or Value(Packed.of(columns[i], device, meter) if device.components else columns[i][0])
+        for i, x in enumerate(call.inputs)
+    ]
+
+
+def _stored(new: Buffer, variable: Variable, meter: Meter) -> Buffer:
+    if new.device.components and not variable.device.components:
+        if not are_equal(new.parts):
+            raise InvalidValue(
+                f"the components of {new.device.name} have different values for a variable on "
+                f"{variable.device.name}; make the variable or generator inside the parallel device"
+            )
+        new = next((x for x in new.parts if x.device is variable.device), new.parts[0])
+    return new.on(variable.device, meter)
 
 
 def _execute(call: Call, inputs: list[Operand], session: Session) -> list[Value]:
@@ -117,10 +139,10 @@ def _execute(call: Call, inputs: list[Operand], session: Session) -> list[Value]
         return apply(function, variables.snapshot(inputs)[0], device, meter, call.tapes)[0]
     targets = [x for i in function.updated if isinstance(x := inputs[i], Variable)]
     # Once a plan has written in place and ended, nothing may fail: no tape, and no move.
-    in_place = not call.tapes and all(x.device is device for x in targets)
+    in_place = device.is_local and not call.tapes and all(x.device is device for x in targets)
     with variables.writing(inputs):
         values, loan = variables.snapshot(inputs, function.updated * in_place, function.patched)
         outputs, updates = apply(function, values, device, meter, call.tapes, loan)
-        moved = [new.on(x.device, meter) for x, new in zip(targets, updates, strict=True)]
-        variables.commit(targets, moved)
+        stored = [_stored(new, x, meter) for x, new in zip(targets, updates, strict=True)]
+        variables.commit(targets, stored)
     return outputs

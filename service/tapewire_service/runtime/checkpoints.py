@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
+from itertools import takewhile
 from typing import BinaryIO
 
-from tapewire.errors import NotFound, Unavailable, quote
+from tapewire.errors import InvalidValue, NotFound, Unavailable, quote
 from tapewire.ir import types
-from tapewire.ir.dtypes import raw
 from tapewire.ir.limits import running
 from tapewire_service.devices.base import Device
 from tapewire_service.runtime import variables
-from tapewire_service.runtime.memory import Buffer, Meter
+from tapewire_service.runtime.memory import Buffer, Meter, Packed
 from tapewire_service.runtime.tapes import Value
-from tapewire_service.runtime.transfers import Intake
+from tapewire_service.runtime.transfers import Intake, are_equal, blocks
 from tapewire_service.runtime.variables import Variable
 from tapewire_service.store import layout
 from tapewire_service.store.catalog import Shelf
@@ -26,11 +25,22 @@ def write(draft: Draft, buffers: Mapping[str, Buffer]) -> None:
     header, order = layout.arrange({key: x.type for key, x in buffers.items()})
     draft.admit(len(header) + sum(x.type.nbytes for x in buffers.values()))
     draft.write(header)
-    for buffer in map(buffers.__getitem__, order):
-        size, step = math.prod(buffer.type.sizes), BLOCK // buffer.type.dtype.itemsize
-        for at in range(0, size, step):
-            running.check()
-            draft.write(raw(buffer.device.read(buffer.array, at, min(at + step, size))))
+    for key in order:
+        for block in blocks(buffers[key]):
+            draft.write(block)
+
+
+def _unpacked(buffers: Mapping[str, Buffer]) -> dict[str, Buffer]:
+    """Components that are equal are stored once, and so fit any device. Others are `key@index`."""
+    found = {}
+    for key, buffer in buffers.items():
+        if len(buffer.parts) == 1 or are_equal(buffer.parts):
+            found[key] = buffer.parts[0]
+        elif any(x.startswith(f"{key}@") for x in buffers):
+            raise InvalidValue(f"the names that start with {quote(key + '@')} are its components'")
+        else:
+            found |= {f"{key}@{i}": x for i, x in enumerate(buffer.parts)}
+    return found
 
 
 def read(file: BinaryIO, place: layout.Place, device: Device, meter: Meter) -> Buffer:
@@ -51,7 +61,7 @@ def save(
     """The variables are as they were at one moment. It is durable when this returns."""
     values, _ = variables.snapshot([*operands.values()])
     with shelf.draft(name, meter.limits.disk) as draft:
-        write(draft, {key: x.buffer for key, x in zip(operands, values, strict=True)})
+        write(draft, _unpacked({key: x.buffer for key, x in zip(operands, values, strict=True)}))
         return shelf.put_checkpoint(name, draft)
 
 
@@ -60,18 +70,35 @@ def load(shelf: Shelf, name: str, device: Device, meter: Meter) -> dict[str, Val
         return {key: Value(read(file, x, device, meter)) for key, x in layout.places(file).items()}
 
 
+def _saved_for(
+    variable: Variable, key: str, places: Mapping[str, layout.Place], name: str
+) -> list[layout.Place]:
+    """Where the value of each of its components is."""
+    count, keys = len(variable.device.components) or 1, [key]
+    if key not in places:
+        keys = [*takewhile(places.__contains__, (f"{key}@{i}" for i in range(len(places))))]
+        if not keys:
+            raise NotFound(
+                f"the checkpoint {quote(name)} has no tensor {quote(key)}; "
+                f"it has {quote([*places], 400)}"
+            )
+        if len(keys) != count:
+            raise InvalidValue(
+                f"{quote(key)} was saved with {len(keys)} components that differ, and its "
+                f"variable has {count}; read them with tw.load"
+            )
+    types.bind([(f"the saved tensor {quote(x)}", variable.type, places[x].type) for x in keys])
+    return [places[x] for x in keys] * (count // len(keys))
+
+
 def restore(shelf: Shelf, name: str, targets: Mapping[str, Variable], meter: Meter) -> None:
     """All the variables change at one moment, or none does."""
     with shelf.open_checkpoint(name)[0] as file:
-        places = layout.places(file)
-        for key, variable in targets.items():
-            if key not in places:
-                raise NotFound(
-                    f"the checkpoint {quote(name)} has no tensor {quote(key)}; "
-                    f"it has {quote([*places], 400)}"
-                )
-            types.bind([(f"the saved tensor {quote(key)}", variable.type, places[key].type)])
-        buffers = [read(file, places[key], x.device, meter) for key, x in targets.items()]
+        places, buffers = layout.places(file), []
+        wanted = [(x.device, _saved_for(x, key, places, name)) for key, x in targets.items()]
+        for device, saved in wanted:
+            pairs = zip(saved, device.components or [device], strict=True)
+            buffers.append(Packed.of([read(file, *x, meter) for x in pairs], device, meter))
     changed = [*targets.values()]
     with variables.writing(changed):
         variables.snapshot(changed)  # which fails if one has been deleted

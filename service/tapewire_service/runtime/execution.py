@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Collection, Sequence
+from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 from tapewire.errors import ResourceExhausted
 from tapewire.ir.limits import running
 from tapewire_service.compiler.plan import Plan
 from tapewire_service.compiler.supervisor import Supervisor
-from tapewire_service.devices.base import Device
-from tapewire_service.runtime.memory import Buffer, Meter
+from tapewire_service.devices.base import Device, Run
+from tapewire_service.runtime.memory import Buffer, Meter, Packed
 
 
 class Loan(NamedTuple):
@@ -54,6 +55,9 @@ class _Share:
         self._meter.reserve(self._size + extra - self._reserved, self._device)
         self._reserved = self._size + extra
 
+    def room(self) -> int:
+        return self._meter.room(self._device)
+
     def leave(self) -> None:
         if self._began:
             self._device.turns.leave(self)
@@ -64,31 +68,59 @@ class _Share:
 def execute(
     plan: Plan, inputs: Sequence[Buffer], device: Device, meter: Meter, loan: Loan
 ) -> list[Buffer]:
-    """It may change the inputs on `loan`, unless it fails or is cancelled."""
-    arrays, buffers = [], {}  # an output may be an input, or come twice
+    """The inputs are on the device. It may change those on `loan`, unless it fails."""
+    arrays, buffers = [], {}
     for x in inputs:
-        x = x if x.device is device else x.on(device, meter)
         arrays.append(x.array)
         buffers[id(x.array)] = x
     lent: Sequence[Any] = [arrays[i] for i in loan.borrowed] if loan.borrowed else ()
     share = _Share(plan.peak_bytes, device, meter)
-    boss = Supervisor(share.check, share.admit, lent, loan.claim)
+    boss = Supervisor(share.check, share.admit, lent, loan.claim, share.room)
     try:
         if not plan.is_brief:
             share.take_turn()
         results = device.run(plan, arrays, boss)
         if not boss.is_final:
             share.check(goes_on=False)
-    except BaseException:
-        device.undo(boss)
-        raise
     finally:
         share.leave()
     meter.count_call(plan.kernels)
+    return _outputs(plan, results, buffers, device, meter)
+
+
+def _outputs(
+    plan: Plan, results: Sequence[Any], known: dict[int, Buffer], device: Device, meter: Meter
+) -> list[Buffer]:
+    """An output may be an input, or come twice. `known` has buffers by the ids of their arrays."""
     outputs = []
     for array, type_ in zip(results, plan.output_types, strict=True):
-        if (key := id(array)) not in buffers:
+        if (key := id(array)) not in known:
             type_ = type_ if type_.shape == array.shape else type_._replace(shape=array.shape)
-            buffers[key] = Buffer(array, type_, device, meter)
-        outputs.append(buffers[key])
+            known[key] = Buffer(array, type_, device, meter)
+        outputs.append(known[key])
     return outputs
+
+
+def execute_together(
+    plans: Sequence[Plan], inputs: Sequence[Buffer], device: Device, meter: Meter
+) -> list[Buffer]:
+    """A plan on each component of a parallel device, where the inputs are."""
+    runs, shares = [], []
+    with ExitStack() as stack:
+        for i, (plan, each) in enumerate(zip(plans, device.components, strict=True)):
+            shares.append(share := _Share(plan.peak_bytes, each, meter))
+            stack.callback(share.leave)
+            share.take_turn()
+            boss = Supervisor(share.check, share.admit, room=share.room)
+            runs.append(Run(each, plan, [x.parts[i].array for x in inputs], boss))
+        results = device.components[0].run_together(runs)
+        for share in () if runs[0].supervisor.is_final else shares:
+            share.check(goes_on=False)
+    meter.count_call(sum(x.kernels for x in plans))
+    rows = [
+        _outputs(
+            x.plan, arrays, {id(y.parts[i].array): y.parts[i] for y in inputs}, x.device, meter
+        )
+        for i, (x, arrays) in enumerate(zip(runs, results, strict=True))
+    ]
+    return [Packed(parts, device) for parts in zip(*rows, strict=True)]

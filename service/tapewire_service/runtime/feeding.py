@@ -64,7 +64,10 @@ async def _obtain(feeds: Feeds, claim: Claim, signal: Signal, timeout: float | N
 async def enqueue(
     feeds: Feeds, owner: Claimant, feed: Feed, item: Item, timeout: float | None
 ) -> None:
-    feed.check([x.type for x in item.buffers])
+    feed.check_item(item)
+    for x in item.buffers:
+        if x.may_yet_fail():
+            await asyncio.to_thread(x.wait)
     signal = Signal()
     await _obtain(feeds, Claim(signal.set, owner, puts=[feed], item=item), signal, timeout)
 

@@ -24,7 +24,7 @@ from tapewire.errors import (
     Unavailable,
     quote,
 )
-from tapewire.ir import dims, types
+from tapewire.ir import dims, parallel, types
 from tapewire.ir.graph import check_name
 from tapewire.ir.types import TensorType
 from tapewire_service.runtime.memory import Buffer
@@ -79,6 +79,12 @@ class Feed:
                 raise InvalidValue(f"{label} has {len(self.spec)} tensor(s), not {len(given)}")
             pairs = enumerate(zip(self.spec, given, strict=True))
             types.bind((f"tensor {i} of {label}", *pair) for i, pair in pairs)
+
+    def check_item(self, item: Item) -> None:
+        for x in item.buffers:
+            if x.device.components:
+                raise parallel.refusal(x.device.name)
+        self.check([x.type for x in item.buffers])
 
     def describe(self) -> dict[str, Any]:
         return {

@@ -7,13 +7,14 @@ from functools import cached_property
 from typing import Any
 
 from tapewire.errors import Error, quote
-from tapewire.ir import types
+from tapewire.ir import dims, parallel, types
 from tapewire.ir.connectivity import dependencies, members
 from tapewire.ir.control import graphs_of, walk
 from tapewire.ir.definition import Definition, describe
 from tapewire.ir.graph import Graph
 from tapewire.ir.limits import COMPILE_SECONDS, compiling
 from tapewire.ir.ops import VIEWS
+from tapewire.ir.parallel import PLACE
 from tapewire.ir.types import TensorType
 from tapewire.lru import Lru
 from tapewire_service.autodiff.reverse import expand
@@ -21,7 +22,8 @@ from tapewire_service.autodiff.split import Split
 from tapewire_service.compiler.plan import Plan
 from tapewire_service.devices.base import Device
 from tapewire_service.kernels.updates import IN_PLACE
-from tapewire_service.runtime.execution import NO_LOAN, Loan, execute
+from tapewire_service.rewrite.tags import tag_collectives
+from tapewire_service.runtime.execution import NO_LOAN, Loan, execute, execute_together
 from tapewire_service.runtime.memory import Buffer, Meter
 
 
@@ -41,7 +43,7 @@ class Function:
         """The positions of the inputs that it stores to. A plan returns their new values last."""
         self.has_brief_plans = False
         self._admitted: tuple[TensorType | None, ...] | None = None
-        self._plans: Lru[tuple[object, ...], Plan] = Lru(64)
+        self._plans: Lru[tuple[object, ...], Plan] = Lru(128)
         self._derivatives: Lru[int, Derivative] = Lru(16)
 
     @cached_property
@@ -50,7 +52,7 @@ class Function:
 
     def _expanded(self) -> Graph:
         if self._expansion is None:  # a cached property would make every function wait for this
-            graph = expand(self.graph)
+            graph = tag_collectives(expand(self.graph))
             outputs = (*graph.outputs, *self.definition._updates.values())
             self._expansion = Graph(graph.inputs, graph.nodes, outputs, graph.types)
         return self._expansion
@@ -93,15 +95,31 @@ class Function:
         return tuple(i for i in self.updated if graph.inputs[i] in found)
 
     def plan(
-        self, given: Sequence[TensorType], device: Device, borrowed: tuple[int, ...] = ()
+        self,
+        given: Sequence[TensorType],
+        device: Device,
+        borrowed: tuple[int, ...] = (),
+        place: tuple[int, ...] = (),
     ) -> Plan:
-        key = (device, borrowed, *given)
+        """`place` is the device's index among the components of a call, and their count."""
+        key = (device, borrowed, *given, *place)
         if (plan := self._plans.get(key)) is None:
+            sizes = self.bind(given) | {f"<{op}>": x for op, x in zip(PLACE, place, strict=False)}
             with compiling(self.compile_seconds):
-                plan = device.compile(self._expanded(), self.bind(given), self.updated, borrowed)
+                plan = device.compile(self._expanded(), sizes, self.updated, borrowed)
             self._plans.put(key, plan)
             self.has_brief_plans |= plan.is_brief and device.is_host and not self.updated
         return plan
+
+    def plans(self, given: Sequence[TensorType], device: Device) -> list[Plan]:
+        """One for each component."""
+        if not (count := len(device.components)):
+            return [self.plan(given, device)]
+        columns = [parallel.split(x, count) if dims.names(x.shape) else [x] * count for x in given]
+        return [
+            self.plan([x[i] for x in columns], each, (), (i, count))
+            for i, each in enumerate(device.components)
+        ]
 
     def brief_plan(self, given: Sequence[TensorType], device: Device) -> Plan | None:
         """The plan, if it has been compiled, and the call can neither wait nor take long."""
@@ -117,8 +135,14 @@ class Function:
         plan: Plan | None = None,
     ) -> list[Buffer]:
         """It may change the inputs on `loan`, unless it fails or is cancelled."""
-        plan = plan or self.plan([x.type for x in inputs], device, loan.borrowed)
         try:
+            if device.components:
+                inputs = [x.on(device, meter) for x in inputs]
+                plans = self.plans([x.type for x in inputs], device)
+                return execute_together(plans, inputs, device, meter)
+            if plan is None:
+                inputs = [x if x.device is device else x.on(device, meter) for x in inputs]
+                plan = self.plan([x.type for x in inputs], device, loan.borrowed)
             return execute(plan, inputs, device, meter, loan)
         except Error as error:
             error._function = self.source

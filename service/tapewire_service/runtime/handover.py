@@ -13,7 +13,7 @@ from tapewire.errors import quote
 from tapewire_service.devices.base import Device
 from tapewire_service.runtime import checkpoints
 from tapewire_service.runtime.feeds import Feed, Item, parse_spec
-from tapewire_service.runtime.memory import Buffer
+from tapewire_service.runtime.memory import Buffer, Packed
 from tapewire_service.runtime.namespace import Namespace
 from tapewire_service.store import files, layout
 from tapewire_service.store.catalog import Catalog
@@ -38,10 +38,12 @@ def leave(namespace: Namespace, catalog: Catalog) -> bool:
     lost, kept_variables, kept_feeds = [], [], []
 
     def refer(buffer: Buffer) -> list[str]:
-        return [keys.setdefault(buffer, str(len(keys))), buffer.device.name]
+        """The key and the device, or with commas those of each component."""
+        found = [keys.setdefault(x, str(len(keys))) for x in buffer.parts]
+        return [",".join(found), buffer.device.name]
 
     for name, (variable, buffer) in namespace.variables.freeze().items():
-        if buffer is None or buffer.device.fault:
+        if buffer is None or buffer.is_lost():
             lost.append(f"the variable {quote(name)}")
         else:
             tensor = refer(buffer)
@@ -49,7 +51,7 @@ def leave(namespace: Namespace, catalog: Catalog) -> bool:
     for feed in namespace.feeds.all():
         entry = {key: getattr(feed, key) for key in _SETTINGS}
         items = [*feed.items]
-        if any(x.device.fault for item in items for x in item.buffers):
+        if any(x.is_lost() for item in items for x in item.buffers):
             lost.append(f"the items of the feed {quote(feed.name)}")
             entry.update(closed=True, failure=f"{len(items)} item(s) were lost with a device")
             items = []
@@ -80,6 +82,9 @@ def take(
 
         @cache
         def tensor(key: str, device: str) -> Buffer:
+            if "," in key:
+                parts = [*map(tensor, key.split(","), device.split(","))]
+                return Packed.of(parts, device_for(device), namespace.meter)
             return checkpoints.read(file, places[key], device_for(device), namespace.meter)
 
         for x in manifest["variables"]:

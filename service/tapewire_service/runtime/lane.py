@@ -21,7 +21,7 @@ _CLOSING_GRACE = 2.0  # seconds that a closing session still waits for a feed to
 class Job:
     """`run` returns a value for each of `results`. `report` hears of a failure before they do."""
 
-    __slots__ = ("after", "cancellable", "done", "epoch", "report", "results", "run")
+    __slots__ = ("after", "cancellable", "done", "epoch", "may_trail", "report", "results", "run")
 
     def __init__(
         self,
@@ -32,6 +32,8 @@ class Job:
     ) -> None:
         self.run, self.results, self.report, self.cancellable = run, results, report, cancellable
         self.epoch, self.done = 0, False
+        self.may_trail = False
+        """Whether a device may finish its work, and `report`, after `run` has returned."""
         self.after: Sequence[Job] | None = None  # None holds it to its place in the lane
 
     def follow(self, operands: Sequence[Promise], may_overtake: bool) -> None:
@@ -145,6 +147,7 @@ class Lane:
         if job.done:
             return
         outer, self._job = self._job, job
+        running.report = job.report if job.may_trail else None
         try:
             self.check_cancelled()
             values = job.run()
@@ -154,7 +157,7 @@ class Lane:
             for promise, value in zip(job.results, values, strict=False):
                 promise.settle(value)
         job.finish()
-        self._job = outer
+        self._job, running.report = outer, outer.report if outer and outer.may_trail else None
 
     async def results(self, promises: Sequence[Promise], timeout: float | None) -> float | None:
         """Wait for these. The jobs that they need do not wait behind a call that a feed holds."""

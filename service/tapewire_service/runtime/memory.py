@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Sequence
 from typing import Any
 
 from tapewire.errors import ResourceExhausted
+from tapewire.ir import dtypes, parallel
 from tapewire.ir.dtypes import HostArray
 from tapewire.ir.types import TensorType
 from tapewire_service.devices.base import Device
@@ -56,6 +58,12 @@ class Meter:
         if self.bytes + self.reserved + size > self.peak:
             self.peak = self.bytes + self.reserved + size
 
+    def room(self, device: Device) -> int:
+        """About the most that `admit` would allow."""
+        total, quota = self._total, self.limits.memory
+        left = device.memory_bytes - device.used_bytes - device.reserved_bytes
+        return left if quota is None else min(left, quota - total.bytes - total.reserved)
+
     def reserve(self, size: int, device: Device) -> None:
         """Admit so many bytes and keep them from other work. A negative size gives them back."""
         with _lock:
@@ -86,12 +94,70 @@ class Buffer:
     def __del__(self) -> None:
         self._meter.add(-1, -self.array.nbytes, self.device)
 
-    @classmethod
-    def from_host(cls, array: HostArray, device: Device, meter: Meter) -> Buffer:
+    @property
+    def parts(self) -> Sequence[Buffer]:
+        """Its components."""
+        return (self,)
+
+    @staticmethod
+    def from_host(array: HostArray, device: Device, meter: Meter) -> Buffer:
+        if device.components:
+            return Packed([Buffer.from_host(array, x, meter) for x in device.components], device)
         meter.admit(array.nbytes, device)
-        return cls(device.from_host(array), TensorType(array.dtype, array.shape), device, meter)
+        return Buffer(device.from_host(array), TensorType(array.dtype, array.shape), device, meter)
 
     def on(self, device: Device, meter: Meter) -> Buffer:
+        """On a parallel device, each component gets it."""
         if device is self.device:
             return self
-        return Buffer.from_host(self.device.to_host(self.array), device, meter)
+        if device.components:
+            return Packed.of([self] * len(device.components), device, meter)
+        meter.admit(self.type.nbytes, device)
+        return Buffer(device.fetch(self.array, self.device), self.type, device, meter)
+
+    def describe(self) -> dict[str, Any]:
+        return {"dtype": dtypes.NAME[self.type.dtype], "shape": [*parallel.shown(self.type.shape)]}
+
+    def is_lost(self) -> bool:
+        return any(x.device.has_lost(x.array) for x in self.parts)
+
+    def may_yet_fail(self) -> bool:
+        return any(x.device.may_yet_fail(x.array) for x in self.parts)
+
+    def wait(self) -> None:
+        """Until it has been computed. It raises if that has failed."""
+        for x in self.parts:
+            x.device.wait(x.array)
+
+
+class Packed(Buffer):
+    """A tensor of a parallel device. Whatever asks for its one array gets an error."""
+
+    __slots__ = ("_parts",)
+
+    def __init__(self, parts: Sequence[Buffer], device: Device) -> None:
+        self._parts, self.device = parts, device
+        self.type = parallel.merge([x.type for x in parts])
+
+    def __del__(self) -> None:
+        """Its parts are what is counted."""
+
+    @staticmethod
+    def of(parts: Sequence[Buffer], device: Device, meter: Meter) -> Buffer:
+        """They are moved to their components."""
+        parallel.check_count(len(parts), device.name)
+        moved = [x.on(d, meter) for x, d in zip(parts, device.components or [device], strict=True)]
+        return Packed(moved, device) if device.components else moved[0]
+
+    @property
+    def parts(self) -> Sequence[Buffer]:
+        return self._parts
+
+    @property
+    def array(self) -> Any:
+        raise parallel.refusal(self.device.name)
+
+    def on(self, device: Device, meter: Meter) -> Buffer:
+        if not device.components:
+            raise parallel.refusal(self.device.name)
+        return self if device is self.device else Packed.of(self._parts, device, meter)

@@ -5,7 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from tapewire.errors import NotFound, quote
+from tapewire.ir.parallel import components
+from tapewire.lru import Lru
 from tapewire_service.devices.base import Device
+from tapewire_service.devices.parallel import Parallel
 
 _SESSION_LOAD = 1 / 16  # a session weighs as much as this share of a card's memory
 
@@ -14,15 +17,24 @@ class Devices:
     def __init__(self, devices: Sequence[Device]) -> None:
         self.by_name = {device.name: device for device in devices}
         self.first = devices[0]
+        self._parallel: Lru[str, Device] = Lru(1024)
 
     def __iter__(self) -> Iterator[Device]:
         return iter(self.by_name.values())
 
+    def add(self, device: Device) -> None:
+        """From any thread."""
+        self.by_name = self.by_name | {device.name: device}
+
     def get(self, name: str | None) -> Device:
-        """With no name, the least loaded GPU, unless the first device is a CPU."""
+        """With no name, the least loaded that is like the first, unless that is this host's CPU."""
         if name is None:
-            gpus = [] if self.first.is_host else [x for x in self if not x.is_host]
-            return min(gpus, key=_load, default=self.first)
+            if self.first.is_host:
+                return self.first
+            alike = [x for x in self if x.name[:3] == self.first.name[:3] and not x.fault]
+            return min(alike, key=_load, default=self.first)
+        if "," in name:
+            return self._parallel.fetch(name, lambda: Parallel([*map(self.get, components(name))]))
         if name not in self.by_name:
             raise NotFound(f"there is no device {quote(name)}; there is {', '.join(self.by_name)}")
         return self.by_name[name]

@@ -23,9 +23,7 @@ def detached(error: Exception) -> Error:
     if not isinstance(error, Error):
         log.error("Internal error", exc_info=error)
         return Error(f"internal error ({type(error).__name__}); the server's log has the details")
-    copy = type(error)(*error.args)
-    copy._node, copy._function, copy._command = error._node, error._function, error._command
-    return copy
+    return error._copy()
 
 
 class Promise:

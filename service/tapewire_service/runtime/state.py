@@ -6,7 +6,6 @@ import asyncio
 import hmac
 import logging
 import time
-from collections.abc import Sequence
 
 from tapewire.errors import Error, Unauthenticated, Unavailable
 from tapewire_service.devices.base import Device
@@ -28,13 +27,13 @@ _WINDING_DOWN = 5.0  # seconds for running calls to reach a point where they can
 class Runtime:
     def __init__(
         self,
-        devices: Sequence[Device],
+        devices: Devices,
         catalog: Catalog,
         tokens: Tokens | None,
         owner_secret: str | None,
         compile_seconds: float,
     ) -> None:
-        self.devices, self.catalog = Devices(devices), catalog
+        self.devices, self.catalog = devices, catalog
         self._tokens, self._compile_seconds = tokens, compile_seconds
         self._owner = owner_secret and digest(owner_secret.encode())
         self.namespaces: dict[str, Namespace] = {}
@@ -88,7 +87,11 @@ class Runtime:
         """Load what the last server left. It stays on disk if this fails."""
 
         def device_for(name: str) -> Device:
-            return self.devices.by_name.get(name) or self.devices.get(None)
+            if "," not in name:
+                return self.devices.by_name.get(name) or self.devices.get(None)
+            if not self.devices.by_name.keys() >= {*name.split(",")}:
+                raise Unavailable(f"the last server left variables on {name}; serve those devices")
+            return self.devices.get(name)
 
         for name, stored, manifest in self.catalog.handovers():
             handover.take(self.namespace(name), self.catalog, stored, manifest, device_for)

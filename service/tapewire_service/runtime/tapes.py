@@ -11,12 +11,14 @@ from __future__ import annotations
 import itertools
 import weakref
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from tapewire.ir.dtypes import is_inexact
+from tapewire.ir.types import TensorType
 from tapewire_service.devices.base import Device
 from tapewire_service.runtime.execution import NO_LOAN, Loan
 from tapewire_service.runtime.functions import Derivative, Function
-from tapewire_service.runtime.memory import Buffer, Meter
+from tapewire_service.runtime.memory import Buffer, Meter, Packed
 
 _numbers = itertools.count()
 
@@ -26,7 +28,7 @@ class Entry:
 
     __slots__ = ("__weakref__", "number", "record", "recorded", "tracked", "trainable")
 
-    def __init__(self, record: Record | None = None, trainable: bool = False) -> None:
+    def __init__(self, record: Record | Packing | None = None, trainable: bool = False) -> None:
         self.number = next(_numbers)
         self.record = record
         self.trainable = trainable  # then every tape tracks it
@@ -44,6 +46,20 @@ class Record:
         self, derivative: Derivative, device: Device, inputs: list[Link | None], saved: list[Buffer]
     ) -> None:
         self.derivative, self.device, self.inputs, self.saved = derivative, device, inputs, saved
+
+    @property
+    def dependencies(self) -> Sequence[int]:
+        return self.derivative.forward.dependencies
+
+
+class Packing(NamedTuple):
+    """A recorded `pack` or `unpack`, each of which is the other's gradient."""
+
+    is_pack: bool
+    device: Device
+    type: TensorType  # of the parallel tensor
+    inputs: list[Link | None]
+    dependencies: Sequence[int]
 
 
 class Value:
@@ -99,6 +115,40 @@ def reached(dependencies: Sequence[int], inputs: int) -> int:
     return sum([1 << j for j, bits in enumerate(dependencies) if bits & inputs])
 
 
+def _regrouped(
+    inputs: Sequence[Value], outputs: Sequence[Buffer], whole: Buffer, tapes: Sequence[Tape]
+) -> list[Value]:
+    entry, dependencies = Entry(), [(1 << len(inputs)) - 1] * len(outputs)
+    for tape in tapes:
+        watched = sum([1 << i for i, x in enumerate(inputs) if tape.tracks(x.link)])
+        if watched and not tape.spent:
+            entry.recorded[tape.key] = watched
+            tape.track(entry, (1 << len(outputs)) - 1)
+    if not entry.recorded:
+        return [*map(Value, outputs)]
+    links = [x.linked() for x in inputs]
+    entry.record = Packing(whole is outputs[0], whole.device, whole.type, links, dependencies)
+    return [Value(x, (entry, j)) for j, x in enumerate(outputs)]
+
+
+def pack(parts: Sequence[Value], device: Device, meter: Meter, tapes: Sequence[Tape]) -> Value:
+    whole = Packed.of([x.buffer for x in parts], device, meter)
+    return _regrouped(parts, [whole], whole, tapes)[0]
+
+
+def spread(value: Value, device: Device, meter: Meter, tapes: Sequence[Tape]) -> Value:
+    """For a parallel device, an ordinary tensor is broadcast. Its gradient is then the sum."""
+    if value.buffer.device.components or not device.components:
+        return value
+    return pack([value] * len(device.components), device, meter, tapes)
+
+
+def unpack(value: Value, device: Device, meter: Meter, tapes: Sequence[Tape]) -> list[Value]:
+    value = spread(value, device, meter, tapes)
+    whole = value.buffer.on(device, meter)
+    return _regrouped([value], whole.parts, whole, tapes)
+
+
 def apply(
     function: Function,
     inputs: Sequence[Value],
@@ -111,6 +161,8 @@ def apply(
 
     Returns its outputs, and the new values of the inputs that it updates.
     """
+    if device.components:
+        inputs = [spread(x, device, meter, tapes) for x in inputs]
     recorders, wrt = [], 0
     for tape in tapes:
         watched = sum([1 << i for i, x in enumerate(inputs) if tape.tracks(x.link)])

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import asyncio
 import math
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator, Sequence
 
 import numpy as np
 
 from tapewire.errors import InvalidValue
-from tapewire.ir.dtypes import BOOL, DType, HostArray
+from tapewire.ir.dtypes import BOOL, DType, HostArray, raw
+from tapewire.ir.limits import running
 from tapewire.ir.types import TensorType
 from tapewire.wire.frames import CHUNK_BYTES
 from tapewire_service.devices.base import Device
-from tapewire_service.runtime.memory import Buffer, Meter
+from tapewire_service.runtime.memory import Buffer, Meter, Packed
+
+_BLOCK = 1 << 20
 
 
 class Intake:
@@ -27,8 +30,11 @@ class Intake:
         stored: DType | None = None,
         column_major: bool = False,
     ) -> None:
-        meter.admit(type_.nbytes, device)
-        self._buffer = Buffer(device.empty(type_), type_, device, meter)
+        parts = []
+        for each in device.components or [device]:
+            meter.admit(type_.nbytes, each)
+            parts.append(Buffer(each.empty(type_), type_, each, meter))
+        self._buffer = Packed.of(parts, device, meter)
         self._stored, self._column_major = stored or type_.dtype, column_major
         self._written, self._partial = 0, b""
         self.missing = type_.nbytes
@@ -46,7 +52,8 @@ class Intake:
             chunk = np.frombuffer(data, np.uint8) != 0
         else:
             chunk = np.frombuffer(data, self._stored, count).astype(buffer.type.dtype, copy=False)
-        buffer.device.write(buffer.array, self._written, chunk, self._column_major)
+        for part in buffer.parts:
+            part.device.write(part.array, self._written, chunk, self._column_major)
         self._written += count
 
     def finish(self) -> Buffer:
@@ -61,16 +68,36 @@ class Intake:
 
 async def chunks(buffer: Buffer, span: tuple[int, int] | None = None) -> AsyncIterator[HostArray]:
     """The tensor's elements, or a range of them, as flat host arrays."""
-    size, device = math.prod(buffer.type.sizes), buffer.device
+    if span == (0, 0):
+        if not buffer.device.is_host:
+            await asyncio.to_thread(buffer.wait)
+        return
+    array, device = buffer.array, buffer.device
+    size = math.prod(buffer.type.sizes)
     start, stop = span or (0, size)
     if not 0 <= start <= stop <= size:
         raise InvalidValue(f"{buffer.type} has no elements {start} to {stop}")
     if start == stop and not device.is_host:
-        await asyncio.to_thread(device.synchronize)
+        await asyncio.to_thread(buffer.wait)
     step = CHUNK_BYTES // buffer.type.dtype.itemsize
     for at in range(start, stop, step):
         end = min(at + step, stop)
         if device.is_host:
-            yield device.read(buffer.array, at, end)
+            yield device.read(array, at, end)
         else:
-            yield await asyncio.to_thread(device.read, buffer.array, at, end)
+            yield await asyncio.to_thread(device.read, array, at, end)
+
+
+def blocks(buffer: Buffer) -> Iterator[memoryview]:
+    """Its bytes, for a thread that may wait."""
+    array, step = buffer.array, _BLOCK // buffer.type.dtype.itemsize
+    for at in range(0, size := math.prod(buffer.type.sizes), step):
+        running.check()
+        yield raw(buffer.device.read(array, at, min(at + step, size)))
+
+
+def are_equal(buffers: Sequence[Buffer]) -> bool:
+    """Bit for bit."""
+    if len({x.type for x in buffers}) > 1:
+        return False
+    return all(len({*map(bytes, row)}) == 1 for row in zip(*map(blocks, buffers), strict=True))

@@ -11,8 +11,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from tapewire.errors import Conflict, NotFound, quote
-from tapewire.ir import types
+from tapewire.errors import Conflict, InvalidValue, NotFound, quote
+from tapewire.ir import dims, types
 from tapewire.ir.dtypes import is_inexact
 from tapewire.ir.graph import check_name
 from tapewire.ir.limits import running
@@ -145,6 +145,10 @@ class Variables:
     def create(
         self, buffer: Buffer, name: str | None, trainable: bool, if_exists: IfExists
     ) -> Variable:
+        if dims.names(buffer.type.shape):
+            raise InvalidValue("the components of a variable share one shape, and these do not")
+        if buffer.may_yet_fail():
+            buffer.wait()
         variable = Variable(buffer, name, trainable)
         if name is None:
             return variable

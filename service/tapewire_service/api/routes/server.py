@@ -40,7 +40,11 @@ def _visible(runtime: Runtime, tenant: Tenant) -> list[Namespace]:
 
 
 def _devices(runtime: Runtime) -> list[dict[str, object]]:
-    return [{k: getattr(x, k) for k in models.DeviceInfo.model_fields} for x in runtime.devices]
+    return [
+        {k: getattr(x, k) for k in models.DeviceInfo.model_fields}
+        for x in runtime.devices
+        if not x.fault
+    ]
 
 
 @router.get("/metrics", response_class=PlainTextResponse)

@@ -30,7 +30,7 @@ def describe(tenant: Tenant, session: Session) -> dict[str, object]:
 
 
 def _kept(handle: str, value: Value) -> dict[str, object]:
-    return {"handle": handle, **value.buffer.type.to_json()}
+    return {"handle": handle, **value.buffer.describe()}
 
 
 @router.post("", response_model=models.SessionInfo)

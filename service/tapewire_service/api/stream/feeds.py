@@ -153,8 +153,9 @@ class FeedCommands:
                 return False
             with contextlib.suppress(Error):  # `put` then meets it too
                 ready = item()
-                feed.check([x.type for x in ready.buffers])
-                return self._feeds.offer(feed, ready)
+                feed.check_item(ready)
+                is_sure = not any(x.may_yet_fail() for x in ready.buffers)
+                return is_sure and self._feeds.offer(feed, ready)
             return False
 
         if fill is None:

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from tapewire.errors import Error, InvalidValue
+from tapewire.ir import parallel
 from tapewire.ir.graph import check_name
 from tapewire.ir.limits import running
 from tapewire.wire import commands as c
@@ -22,9 +23,9 @@ from tapewire_service.runtime.functions import Function
 from tapewire_service.runtime.lane import Job
 from tapewire_service.runtime.promise import Promise, detached
 from tapewire_service.runtime.session import Session, check_handle, expect, operand_of, value_of
-from tapewire_service.runtime.tapes import Tape, Value
+from tapewire_service.runtime.tapes import Tape, Value, pack, unpack
 from tapewire_service.runtime.tenant import Tenant
-from tapewire_service.runtime.variables import Variable
+from tapewire_service.runtime.variables import Variable, snapshot
 
 Work = Callable[[], Sequence[Any]]
 _LONG = (c.Save, c.Restore, c.Load)  # like calls, these can be cancelled
@@ -48,6 +49,8 @@ class LaneCommands:
             c.OpenTape: self._open_tape,
             c.Watch: self._watch,
             c.Gradient: self._gradient,
+            c.Pack: self._regroup,
+            c.Unpack: self._regroup,
             c.OpenVariable: self._open_variable,
             c.DeleteVariable: self._delete_variable,
             c.Save: self._save,
@@ -90,7 +93,7 @@ class LaneCommands:
         return True
 
     def _submit(self, prepare: Callable[[int, Any], Work], number: int, command: Any) -> None:
-        computes = type(command) in (c.Call, c.Gradient)
+        computes = type(command) in (c.Call, c.Gradient, c.Pack, c.Unpack)
         makes = type(command) in (c.Register, c.OpenTape, c.OpenVariable)
         names = command.outputs if computes else [command.handle] if makes else []
         results = [Promise() for _ in names]
@@ -113,6 +116,8 @@ class LaneCommands:
         job = Job(
             work, results, partial(self._outbox.fail, number), computes or type(command) in _LONG
         )
+        is_awaited = type(command) is c.Call and (command.puts or command.reply)
+        job.may_trail = computes and not is_awaited and self._session.meter.limits.seconds is None
         job.follow(needs, may_overtake=not uses_feeds)
         self._session.lane.submit(job)
 
@@ -153,7 +158,7 @@ class LaneCommands:
             vars(console)["write"] = self._print
             outputs = calls.run(call, session)
             if command.reply:
-                self._outbox.put(Done(number, [x.buffer.type.shape for x in outputs]))
+                self._outbox.put(Done(number, [x.buffer.type.to_json()["shape"] for x in outputs]))
             return [*outputs, None]
 
         return work
@@ -190,7 +195,8 @@ class LaneCommands:
         def work() -> Sequence[Any]:
             targets, sources = ([value_of(x.get()) for x in group] for group in (ys, xs))
             given = [
-                resolve(g, y.buffer.device, session) for y, g in zip(targets, seeds, strict=True)
+                resolve(g, y.buffer.parts[0].device, session)
+                for y, g in zip(targets, seeds, strict=True)
             ]
             cotangents = [g and value_of(g) for g in given]
             found = backward.gradient(
@@ -198,6 +204,24 @@ class LaneCommands:
             )
             pairs = zip(found, sources, strict=True)
             return [g or backward.full_like(x.buffer, 0, session.meter) for g, x in pairs]
+
+        return work
+
+    def _regroup(self, number: int, command: c.Pack | c.Unpack) -> Work:
+        session, tapes = self._session, self._tapes(command.tapes)
+        device, operands = self._tenant.device(command.device), look_up(command.inputs, session)
+        is_pack = type(command) is c.Pack
+        whole, parts = (command.outputs, operands) if is_pack else (operands, command.outputs)
+        parallel.check_count(len(parts), device.name)
+        if len(whole) != 1:
+            raise InvalidValue("components make up one tensor")
+
+        def work() -> Sequence[Any]:
+            places = zip(operands, device.components or [device], strict=False)
+            values, _ = snapshot([operand_of(resolve(x, each, session)) for x, each in places])
+            if is_pack:
+                return [pack(values, device, session.meter, tapes())]
+            return unpack(values[0], device, session.meter, tapes())
 
         return work
 
@@ -295,6 +319,8 @@ def _handles_used(command: Any) -> Sequence[object]:
             *command.sources,
             *command.tapes,
         ]
+    if type(command) is c.Pack or type(command) is c.Unpack:
+        return [*command.inputs, *command.tapes]
     if type(command) is c.Watch:
         return [command.tape, *command.handles]
     if type(command) is c.Save or type(command) is c.Restore:

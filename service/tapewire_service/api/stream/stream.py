@@ -115,13 +115,16 @@ class Stream:
                 raise InvalidValue("the client has overrun its window")
         if self._credit - self._marked >= frames.WINDOW // 8:
             self._marked, queued, ack = self._credit, self._queued, Ack(number, self._credit)
+            distant = [x for x in self._tenant.devices if not x.is_local]
 
             def acknowledge() -> tuple[()]:
+                for device in distant:  # no failure may be reported after its command's Ack
+                    device.synchronize()
                 self._finished = queued
                 self._outbox.put(ack)
                 return ()
 
-            if self.session.lane.is_idle():
+            if self.session.lane.is_idle() and not distant:
                 acknowledge()
             else:
                 self.session.lane.submit(Job(acknowledge))
@@ -136,6 +139,7 @@ class Stream:
     def _list(self, number: int, command: c.List) -> None:
         tenant = self._tenant
         kinds: dict[str, Callable[[], list[str]]] = {
+            "devices": lambda: [x.name for x in tenant.devices if not x.fault],
             "functions": lambda: [x["id"] for x in tenant.functions.summaries()],
             "variables": lambda: [*tenant.variables.all()],
             "feeds": lambda: [feed.name for feed in tenant.feeds.all()],

@@ -17,36 +17,38 @@ from tapewire.lru import Lru
 from tapewire_service.compiler import cuda_source
 from tapewire_service.compiler.kernel import Kernel, Launch
 from tapewire_service.compiler.policy import Policy
-from tapewire_service.devices.base import Device
+from tapewire_service.devices import meetings
+from tapewire_service.devices.base import Run
+from tapewire_service.devices.cuda import nccl
 from tapewire_service.devices.cuda.products import Products
 from tapewire_service.devices.cuda.staging import Staging
+from tapewire_service.devices.local import LocalDevice
 from tapewire_service.kernels.table import KERNELS
 
 _LEAD = 8  # calls, trips or long steps that a thread may have in the card's queue
 
 
-class CudaDevice(Device):
+class CudaDevice(LocalDevice):
     kernels = "cuda"
-    is_host = False
     # Even a lone op is generated, so that it follows NumPy's rules rather than CuPy's.
     policy = Policy(POINTWISE, max_row=1 << 16, task_elements=1024, column_rows=16)
 
     def __init__(self, index: int, cupy: Any, cupyx: Any, memory_fraction: float) -> None:
         """The pool may take `memory_fraction` of what is free on the card now."""
-        self.xp, self._errstate, self._index = cupy, cupyx.errstate, index
+        self.xp, self._errstate, self.index = cupy, cupyx.errstate, index
         self.name = f"gpu:{index}"
         self.description = cupy.cuda.runtime.getDeviceProperties(index)["name"].decode()
         self._compiled: Lru[Kernel, Any] = Lru(1024)
         with cupy.cuda.Device(index):
             free, _ = cupy.cuda.runtime.memGetInfo()
             super().__init__(int(free * memory_fraction), places=2)
-            self._stream = cupy.cuda.Stream(non_blocking=True)
+            self.stream = cupy.cuda.Stream(non_blocking=True)
             self._pool = cupy.cuda.MemoryPool()
             self._pool.set_limit(size=self.memory_bytes)
         self._marks = threading.local()
         self.library = {**KERNELS, "matmul": Products()}
         with self.active():
-            self._staging = Staging(cupy, cupyx, self._stream)
+            self._staging = Staging(cupy, cupyx, self.stream)
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -55,8 +57,8 @@ class CudaDevice(Device):
         cuda = self.xp.cuda
         try:
             with (
-                cuda.Device(self._index),
-                self._stream,
+                cuda.Device(self.index),
+                self.stream,
                 cuda.using_allocator(self._pool.malloc),
                 self._errstate(linalg="raise"),  # else a failed factorization gives garbage
             ):
@@ -69,8 +71,8 @@ class CudaDevice(Device):
     def _has_failed(self) -> bool:
         """After a sticky error every CUDA call fails, whichever library met it first."""
         try:
-            with self.xp.cuda.Device(self._index):
-                self._stream.synchronize()
+            with self.xp.cuda.Device(self.index):
+                self.stream.synchronize()
         except RuntimeError as error:
             self.fault = self.fault or f"{self.name} has failed for good ({error})"
         return self.fault is not None
@@ -83,7 +85,7 @@ class CudaDevice(Device):
             else:
                 marks.rotate(-1)
                 marks[-1].synchronize()
-            marks[-1].record(self._stream)
+            marks[-1].record(self.stream)
 
     def launchers(self, launches: Sequence[Launch]) -> list[Callable[..., None]]:
         return [self._launcher(launch) for launch in launches]
@@ -100,6 +102,11 @@ class CudaDevice(Device):
         parameters = self.xp.asarray(np.array([*launch.parameters, lanes], INT64))
         return lambda *arrays: kernel((blocks,), (cuda_source.THREADS,), (parameters, *arrays))
 
+    def run_together(self, runs: Sequence[Run]) -> Sequence[Sequence[Any]]:
+        cards = tuple(x.device for x in runs)
+        clique = all(type(x) is CudaDevice for x in cards) and nccl.clique(cards)
+        return meetings.run(runs, clique.combine) if clique else super().run_together(runs)
+
     def from_host(self, array: HostArray) -> Any:
         with self.active():
             return self._staging.upload(array)
@@ -111,4 +118,4 @@ class CudaDevice(Device):
 
     def synchronize(self) -> None:
         with self.active():
-            self._stream.synchronize()
+            self.stream.synchronize()

@@ -1,0 +1,1 @@
+"""Devices on other machines, each an actor of a Ray cluster. Only `--ray` imports this."""

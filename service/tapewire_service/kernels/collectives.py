@@ -1,0 +1,75 @@
+"""The kernels at which the components of a parallel call meet. A lone device meets only itself."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+from tapewire.errors import InvalidValue
+from tapewire.ir.parallel import COLLECTIVES, PLACE
+from tapewire.ir.types import TensorType
+
+
+class Request(NamedTuple):
+    """What one component wants of a meeting."""
+
+    op: str
+    type: TensorType | None = None
+    tag: int = 0
+    how: str = "sum"
+    size: int = 0
+
+
+END = Request("end")
+"""The last meeting of every call, which shows that nobody waits at another."""
+
+
+def check(requests: Sequence[Request]) -> None:
+    first = requests[0]
+    if any((x.op, x.tag) != (first.op, first.tag) for x in requests):
+        raise InvalidValue(
+            "the components have not all reached the same collective; around one, they must take "
+            "the same branches and make the same number of trips"
+        )
+    if not (types := [x.type for x in requests if x.type is not None]):
+        return
+    if len({x.shape[first.op == "all_gather" :] for x in types}) > 1:
+        raise InvalidValue(f"{first.op} cannot combine {' with '.join(map(str, types))}")
+    if first.op != "all_reduce":
+        rows, sizes = [x.sizes[0] for x in types], [x.size for x in requests]
+        parts, wholes = (rows, sizes) if first.op == "all_gather" else (sizes, rows)
+        if {*wholes} != {sum(parts)}:
+            raise InvalidValue(f"{first.op} has parts of {parts} rows, and a whole of {wholes[0]}")
+
+
+def rows_of(requests: Sequence[Request], rank: int) -> slice:
+    """Where a component's part lies in the whole."""
+    sizes = [x.type.sizes[0] if x.op == "all_gather" and x.type else x.size for x in requests]
+    return slice(sum(sizes[:rank]), sum(sizes[: rank + 1]))
+
+
+class _Team(threading.local):
+    def meet(self, request: Request, x: Any) -> Any:
+        """Whoever runs a component on this thread puts its own here."""
+        check([request])
+        return x.copy()
+
+
+team = _Team()
+
+
+def _collective(op: str, xp: Any, x: Any, **attrs: Any) -> Any:
+    request = Request(op, TensorType(x.dtype, x.shape), **attrs)
+    return team.meet(request, xp.asarray(x, order="C"))
+
+
+def _alone(value: int, xp: Any) -> Any:
+    return xp.full((), value, "int64")
+
+
+COLLECTIVE_KERNELS: dict[str, Callable[..., Any]] = {
+    **{op: partial(_collective, op) for op in COLLECTIVES},
+    **{op: partial(_alone, value) for op, value in zip(PLACE, (0, 1), strict=True)},
+}
