@@ -1,4 +1,4 @@
-# docker build --target cpu .    or    docker build --target cuda .
+# docker build --target cpu .    or the target cuda or ray
 FROM python:3.11-slim AS base
 # The CPU device compiles its fused kernels at run time. Debian drops old versions, so no pins.
 # hadolint ignore=DL3008
@@ -25,6 +25,13 @@ FROM base AS cuda
 ARG CUDA=cuda13
 RUN pip install --no-cache-dir --constraint constraints.txt ".[${CUDA}]"
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility CUPY_CACHE_DIR=/data/cupy
+USER 10001
+
+# For a cluster's head, workers and front server. Cards need EXTRAS=ray,cuda13.
+FROM base AS ray
+ARG EXTRAS=ray
+RUN pip install --no-cache-dir --constraint constraints.txt ".[${EXTRAS}]"
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility RAY_USAGE_STATS_ENABLED=0
 USER 10001
 
 FROM base AS cpu

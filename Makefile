@@ -4,7 +4,7 @@ CUDA ?= cuda13
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo examples docs bench bench-scaling test lint test-toolkit test-packaging test-cluster test-endurance test-model test-gpu
+.PHONY: demo examples docs bench bench-scaling bench-parallel test lint test-toolkit test-packaging test-cluster test-endurance test-model test-gpu
 
 demo: .venv/has-demo
 	$(BIN)/python examples/digits.py
@@ -22,6 +22,9 @@ bench: .venv/has-bench
 
 bench-scaling: .venv/ready
 	$(BIN)/python -m benchmarks.scaling
+
+bench-parallel: .venv/has-cluster
+	$(BIN)/python -m benchmarks.parallel
 
 test: .venv/has-test
 	$(BIN)/pytest -q

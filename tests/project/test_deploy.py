@@ -55,6 +55,20 @@ def test_the_gpu_overlay():
     assert server["deploy"]["resources"]["reservations"]["devices"][0]["driver"] == "nvidia"
 
 
+def test_the_ray_overlay_publishes_only_the_front():
+    found = services("compose.ray.yaml", RAY_AUTH_TOKEN="other")
+    assert {name: "ports" in x for name, x in found.items()} == {
+        "head": False,
+        "worker": False,
+        "tapewire": True,
+    }
+    assert {(x["build"]["target"], x["environment"]["RAY_AUTH_TOKEN"]) for x in found.values()} == {
+        ("ray", "other")
+    }
+    assert found["tapewire"]["environment"]["TAPEWIRE_TOKEN"] == "secret"
+    assert run("sh", "-nc", found["tapewire"]["command"][0].replace("$$", "$")).returncode == 0
+
+
 def test_prometheus_is_optional_and_scrapes_with_the_token(tmp_path):
     def calls():
         with contextlib.suppress(httpx.TransportError, ValueError, KeyError):

@@ -16,7 +16,7 @@ options = {"include_dashboard": False, "resources": {"TPU": 0}, "object_store_me
 checks = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 500}
 cluster, nodes = Cluster(), []
 try:
-    cluster.add_node(num_cpus=0, temp_dir=sys.argv[1], _system_config=checks, **options)
+    cluster.add_node(num_cpus=0, _system_config=checks, **options)
     print("at", cluster.address, flush=True)
     for line in sys.stdin:
         if line.startswith("add"):
@@ -34,6 +34,7 @@ def confined(home):
     Path(home, "ray_bootstrap_config.yaml").write_text("{}")  # or it probes cloud metadata hosts
     return {
         "HOME": home,
+        "RAY_TMPDIR": home,
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9",  # it reports even that they are off
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # loopback, with no probe for a public address
@@ -56,8 +57,7 @@ def start(nodes):
 
     with tempfile.TemporaryDirectory() as home:
         environment = confined(home)
-        code = _MANAGER.replace("sys.argv[1]", repr(home))
-        with servers.start_python(code, errors=None, **environment) as manager:
+        with servers.start_python(_MANAGER, errors=None, **environment) as manager:
             try:
                 address = answer()
                 for _ in range(nodes):

@@ -90,8 +90,8 @@ def resident_bytes(process, field="VmRSS"):
     )
 
 
-def run_python(code, timeout=60, **environment):
-    command = [sys.executable, "-W", "error", "-c", code]
+def run_python(code, timeout=60, warnings="error", **environment):
+    command = [sys.executable, "-W", warnings, "-c", code]
     return subprocess.run(
         command, capture_output=True, text=True, timeout=timeout, env=os.environ | environment
     )
