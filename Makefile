@@ -4,7 +4,7 @@ CUDA ?= cuda13
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo examples docs bench bench-scaling bench-parallel test lint test-toolkit test-packaging test-cluster test-endurance test-model test-gpu
+.PHONY: demo examples docs bench bench-scaling bench-serving bench-parallel test lint test-toolkit test-packaging test-ecosystem test-cluster test-endurance test-model test-gpu
 
 demo: .venv/has-demo
 	$(BIN)/python examples/digits.py
@@ -23,6 +23,9 @@ bench: .venv/has-bench
 bench-scaling: .venv/ready
 	$(BIN)/python -m benchmarks.scaling
 
+bench-serving: .venv/has-test
+	$(BIN)/python -m benchmarks.serving
+
 bench-parallel: .venv/has-cluster
 	$(BIN)/python -m benchmarks.parallel
 
@@ -40,6 +43,9 @@ test-toolkit: .venv/has-test .venv/has-cuda-check
 
 test-packaging: .venv/has-deploy .venv/tools
 	PATH="$(CURDIR)/$(BIN):$$PATH:$(CURDIR)/.venv/tools/bin" pytest -q -m packaging
+
+test-ecosystem: .venv/has-ecosystem
+	$(BIN)/pytest -q -m ecosystem
 
 test-cluster: .venv/has-cluster
 	$(BIN)/pytest -q -m cluster

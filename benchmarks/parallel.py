@@ -1,4 +1,4 @@
-"""What a second device gains, and what a call through Ray costs. Run it with `make bench-parallel`."""
+"""What a second device gains, and what a call through Ray costs: `make bench-parallel`."""
 
 import os
 import statistics

@@ -1,6 +1,7 @@
 """Write plain NumPy here; run it, with gradients, on a server somewhere else.
 
-The names in `__all__` are the public API. The submodules, except `tree` and `random`, are private.
+The names in `__all__` are the public API. The submodules, except `tree`, `random` and `bridges`,
+are private.
 """
 
 from tapewire import namespace as _namespace  # noqa: F401  (it enters the dispatch table)
@@ -26,10 +27,12 @@ from tapewire.errors import (
     Unauthenticated,
     Unavailable,
 )
+from tapewire.exports import export
 from tapewire.feed import Feed
 from tapewire.ops.creation import asarray
 from tapewire.ops.indexing import dynamic_slice
 from tapewire.parallel import ParallelDevice, all_gather, all_reduce
+from tapewire.profiling import profile
 from tapewire.remote.session import Session, connect
 from tapewire.tape import GradientTape, grad, stop_gradient, value_and_grad, vjp
 from tapewire.tracing import checkpoint, custom_gradient, function
@@ -65,11 +68,13 @@ __all__ = [
     "custom_gradient",
     "device",
     "dynamic_slice",
+    "export",
     "function",
     "grad",
     "load",
     "numpy",
     "print",
+    "profile",
     "random",
     "restore",
     "save",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from concurrent.futures import Future
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -108,6 +109,10 @@ class Variable(Tensor):
         refuse_in_trace("delete a variable", "do that after the call")
         remote = self._remote()
         remote.channel.ask(c.DeleteVariable(remote.name))
+
+    def future(self) -> Future[HostArray]:
+        """Start to download its value as of now. It fails if an earlier call has."""
+        return transfers.ReadFuture(self._readable(), self._type, is_state=True)
 
     def chunks(self, rows: int) -> Iterator[HostArray]:
         """Download its value as of now, `rows` at a time along the first axis."""

@@ -147,6 +147,8 @@ class Server(uvicorn.Server):
         """Ten times a second. Freed memory goes back to the system once the server is idle."""
         with suppress(Error):  # the tokens cannot be read, and requests say so
             self.runtime.review()
+        if counter % 10 == 0:
+            self.runtime.devices.sample()
         if counter % _IDLE_TICKS == 0:
             changes = sum(x.meter.changes for x in self.runtime.namespaces.values())
             before, self._changes = self._changes, changes

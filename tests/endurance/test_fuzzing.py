@@ -34,7 +34,9 @@ def target(tmp_path):
     """A server, and a token for it. It logs every fault of its own."""
     token = servers.create_token(tmp_path, "fuzz", "admin", memory=10**8, seconds=1)
     with (
-        servers.in_process("--data-dir", tmp_path, "--log-level", "info") as process,
+        servers.in_process(
+            "--data-dir", tmp_path, "--devices", "cpu:0,cpu:1", "--lease", 1
+        ) as process,
         servers.client(process, token) as process.http,
     ):
         process.token = token
@@ -157,7 +159,12 @@ _SCRIPT = [
     c.Release(["y"]),
     c.Cancel(13),
     c.DeleteVariable("v"),
-    c.DeleteCheckpoint("c"),
+    c.Delete("checkpoint", "c"),
+    c.Profile(True),
+    c.Pack(["w", _ROWS], ["p"], "cpu:0,cpu:1", ()),
+    c.Call("f", [_ROWS, "w"], ["y"], "cpu:0,cpu:1"),
+    c.Unpack(["y"], ["y0", "y1"], "cpu:0,cpu:1", ()),
+    c.Export("e", "f", {"w": "w"}, "cpu:0", 4, 1.0),
     c.Stats(),
 ]
 

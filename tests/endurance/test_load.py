@@ -44,7 +44,7 @@ def test_a_hundred_sessions_work_while_fifty_wait(size):
 
 
 _CALLING = """
-import numpy as np, tapewire as tw
+import gc, numpy as np, tapewire as tw
 session, w = tw.connect(), tw.Variable(np.ones(8))
 step = tw.function(lambda x, k: np.tanh(x * w + k))
 x = tw.asarray(np.ones(8))
@@ -56,6 +56,7 @@ while count := int(input()):
         for k in range(96):
             x = step(x, k + 0.5)
         x.numpy()
+    gc.collect()
     print(session.stats()["live_tensors"], flush=True)
 """
 

@@ -10,6 +10,7 @@ ResourceExhausted Session SessionLost Tensor TensorSpec TraceError Unauthenticat
 Variable asarray connect device function grad numpy stop_gradient tree value_and_grad vjp wait
 checkpoint cond custom_gradient dynamic_slice scan while_loop
 NumericsError check_numerics print random load restore save ParallelDevice all_gather all_reduce
+export profile
 """
 
 

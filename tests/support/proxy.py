@@ -4,6 +4,7 @@ import contextlib
 import socket
 import struct
 import threading
+import time
 
 _RESET = struct.pack("ii", 1, 0)
 
@@ -25,6 +26,7 @@ class _Wire:
         with contextlib.suppress(OSError):
             while data := source.recv(1 << 16):
                 gate.wait(60)
+                time.sleep(self._proxy.pause)
                 with self._lock:
                     left, self._budget = self._budget, max(self._budget - len(data), 0)
                 if not self.is_silent:
@@ -50,7 +52,7 @@ class Proxy:
 
     def __init__(self, server, budget=lambda: 2**62, wrap=lambda end: end):
         self._port, self._wrap = int(server.url.rpartition(":")[2]), wrap
-        self.budget, self.cuts, self.is_open = budget, 0, True
+        self.budget, self.cuts, self.is_open, self.pause = budget, 0, True, 0
         self.up, self.down, self._wires = threading.Event(), threading.Event(), set()
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.url = f"http://127.0.0.1:{self._listener.getsockname()[1]}"

@@ -141,9 +141,7 @@ class Lowering:
                 keys.append((leaf._type, variables.index(variables[-1])))
             elif isinstance(leaf, Tensor):
                 keys.append(leaf._type)
-            elif isinstance(leaf, np.ndarray | np.inexact) or (
-                takes_numbers and isinstance(leaf, np.integer)
-            ):
+            elif _is_data(leaf, takes_numbers):
                 leaves[i] = host_array(leaf)
                 keys.append((type_of(leaves[i]),))
             elif takes_numbers and (kind is float or kind is int):
@@ -195,6 +193,13 @@ class Lowering:
             return self._record(trace, args, kwargs)
 
         return stage(trace, self._name, run)
+
+
+def _is_data(leaf: Any, takes_numbers: bool) -> bool:
+    """Whether it is an input of the def, and no part of its key."""
+    if isinstance(leaf, np.generic):
+        return isinstance(leaf, np.inexact) or (takes_numbers and isinstance(leaf, np.integer))
+    return hasattr(type(leaf), "__array__")
 
 
 def _is_flat(values: Iterable[Any]) -> bool:

@@ -45,6 +45,7 @@ def stage(trace: Trace, name: str, run: Callable[[], Any]) -> Program:
         raise
     finally:
         context.checks_numerics = checking
+        trace.shared.leaves, trace.shared.captured = (), []  # a trace lasts until it is collected
 
 
 def as_output(trace: Trace, leaf: Any) -> Tensor | None:

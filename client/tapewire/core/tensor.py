@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 import sys
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from concurrent.futures import Future
 from types import FrameType
 from typing import TYPE_CHECKING, Any, cast
@@ -165,6 +165,11 @@ class Tensor(ArrayMethods):
     def future(self) -> Future[HostArray]:
         """Start to download the values, without waiting."""
         return transfers.ReadFuture(self._readable(), self._type)
+
+    def __await__(self) -> Generator[Any, None, HostArray]:
+        import asyncio  # whoever awaits has loaded it
+
+        return asyncio.wrap_future(self.future()).__await__()
 
     def chunks(self, rows: int) -> Iterator[HostArray]:
         """Download the values `rows` at a time along the first axis."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -43,6 +44,17 @@ class Traced(NamedTuple):
 Value = Remote | Traced
 
 
+def _from_torch(torch: Any, x: Any) -> Any:
+    if x.requires_grad and torch.is_grad_enabled():
+        raise InvalidValue(
+            "this would cut a torch tensor's gradient; pass .detach(), or keep the gradient with "
+            "tapewire.bridges.torch.wrap"
+        )
+    if x.dtype == torch.bfloat16:
+        return x.detach().view(torch.int16).numpy(force=True).view(dtypes.BFLOAT16)
+    return x.detach().resolve_conj().resolve_neg()
+
+
 def host_array(data: Any, dtype: DType | None = None) -> HostArray:
     """Host data as an array of a supported dtype. It may share memory with `data`."""
     plain = type(data) is np.ndarray and data.dtype in dtypes.NAME and data.ndim <= MAX_RANK
@@ -50,6 +62,8 @@ def host_array(data: Any, dtype: DType | None = None) -> HostArray:
         return data  # type: ignore[no-any-return]
     if isinstance(data, np.ndarray) and type(data).__name__ in ("MaskedArray", "matrix"):
         raise InvalidType(f"a {type(data).__name__} has rules of its own; pass a plain ndarray")
+    if (torch := sys.modules.get("torch")) and isinstance(data, getattr(torch, "Tensor", ())):
+        data = _from_torch(torch, data)
     try:
         with np.errstate(over="ignore"):
             array = np.asarray(data, dtype)

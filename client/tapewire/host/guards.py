@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from tapewire import tree
 from tapewire.core.keys import static_key
 from tapewire.core.scalars import Scalar
 from tapewire.core.tensor import Tensor
+from tapewire.core.values import host_array
 
 MISSING: Any = object()
 Reader = Callable[[Any, Any], Any]
@@ -94,19 +96,32 @@ class ArrayGuard:
     __slots__ = ("_array", "_copy", "label", "place")
     was_empty = is_element = False
 
-    def __init__(self, array: np.ndarray[Any, Any], label: str) -> None:
+    def __init__(self, array: Any, label: str) -> None:
         self._array, self._copy, self.label = array, self._contents(array), label
         self.place = (ArrayGuard, id(array), None)
 
-    @staticmethod
-    def _contents(array: np.ndarray[Any, Any]) -> tuple[Any, ...]:
-        return array.shape, array.dtype, array.tobytes()
+    @classmethod
+    def _contents(cls, x: Any) -> tuple[Any, ...]:
+        if isinstance(x, np.ndarray):
+            return x.shape, x.dtype, x.tobytes()
+        if hasattr(type(x), "detach"):  # PyTorch's
+            return cls._contents(host_array(x.detach().cpu()))
+        if x.ndim == 2:  # a frame of pandas
+            return tuple((name, cls._contents(column)) for name, column in x.items())
+        array = np.asarray(x)
+        return (repr(array.tolist()),) if array.dtype.hasobject else cls._contents(array)
 
     def holds(self) -> bool:
         return self._contents(self._array) == self._copy
 
     def may_return(self) -> bool:
         return False
+
+
+def is_foreign_array(value: Any) -> bool:
+    """Whether it is another library's, and can be changed in place."""
+    kinds = [("torch", "Tensor"), ("pandas", "Series"), ("pandas", "DataFrame")]
+    return any(isinstance(value, getattr(sys.modules.get(x), name, ())) for x, name in kinds)
 
 
 class Alive(NamedTuple):

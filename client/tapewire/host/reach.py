@@ -6,6 +6,7 @@ any of that code mentions its name, so a log kept on the same object causes no r
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import pickle
 import random
@@ -26,8 +27,17 @@ import numpy as np
 
 from tapewire import tree
 from tapewire.core.keys import static_key
+from tapewire.errors import Error
 from tapewire.host.bytecode import mentions
-from tapewire.host.guards import MISSING, ArrayGuard, Guard, Labels, Reader, is_opaque
+from tapewire.host.guards import (
+    MISSING,
+    ArrayGuard,
+    Guard,
+    Labels,
+    Reader,
+    is_foreign_array,
+    is_opaque,
+)
 from tapewire.host.packages import is_users, package_of
 
 MAX_CHECKS = 10_000
@@ -124,6 +134,10 @@ class Reach:
                 guard = ArrayGuard(value, label)
                 self.checks[guard.place] = guard
                 self.arrays.append((value, label))
+        elif is_foreign_array(value):
+            with contextlib.suppress(Error, TypeError, RuntimeError):  # no trace can read it either
+                guard = ArrayGuard(value, label)
+                self.checks[guard.place] = guard
         elif (
             isinstance(value, np.random.Generator | np.random.RandomState)
             or type(value) is random.Random

@@ -12,17 +12,17 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tapewire.errors import Cancelled, Error, SessionLost, Unavailable
+from tapewire.errors import Cancelled, Error, SessionLost, Unavailable, quote
 from tapewire.lru import Lru
 from tapewire.remote import sites
-from tapewire.remote.connection import Connection, Sink
+from tapewire.remote.connection import Connection, Sink, log
 from tapewire.remote.dial import Dialer
 from tapewire.remote.failures import Failure, Failures
 from tapewire.remote.sender import IDLE
 from tapewire.remote.sites import Site
 from tapewire.wire import commands as c
 from tapewire.wire import frames
-from tapewire.wire.replies import Ack, Done, Failed, Printed, Reply
+from tapewire.wire.replies import Ack, Done, Failed, Printed, Reply, Timed, Waiting
 
 _MAX_UNSENT, _MAX_KEPT = 8 * 1024 * 1024, 32 * 1024 * 1024
 
@@ -59,9 +59,11 @@ class Pending:
         if then is not None:
             then(self)
 
-    def wait(self) -> None:
+    def wait(self, meanwhile: Callable[[], None] | None = None) -> None:
         while not self.done:  # a signal that another thread took would not end an endless wait
             self._gate.acquire(timeout=IDLE)
+            if meanwhile is not None:
+                meanwhile()
 
 
 _Note = tuple[int, Site | None, Sequence[Site | None], Pending | None]
@@ -74,6 +76,7 @@ class Channel(Connection):
         """Handles that nothing refers to. Finalizers append here, and do nothing else."""
         self.lines: Lru[str, Sequence[Site | None]] = Lru(4096)
         """By id, the lines of defs that tapes have recorded, for a failure in a backward pass."""
+        self.profilers: tuple[Callable[[list[tuple[Site | None, float]], float], None], ...] = ()
         self.losses = 0
         """How often the server has said that a device was lost."""
         self._held: list[Pending] = []
@@ -158,11 +161,13 @@ class Channel(Connection):
         command: c.Command,
         nodes: Sequence[Site | None] = (),
         sink: Sink | None = None,
+        meanwhile: Callable[[], None] | None = None,
     ) -> Any:
         """Send, and wait for the reply. Ctrl-C meanwhile cancels the session's pending work."""
         pending = Pending(sink)
         try:
             self.send(command, pending, nodes)
+            pending.wait(meanwhile)
             return self.result(pending)
         except KeyboardInterrupt:
             self.abandon(pending)
@@ -191,6 +196,9 @@ class Channel(Connection):
 
     def raise_unraised(self) -> None:
         self._failures.raise_earliest(next(self._stamps))
+
+    def earliest_unraised(self) -> Failure | None:
+        return self._failures.earliest()
 
     def sync(self, command: c.Sync | c.Stats) -> Any:
         latest, answer = self._latest, self.ask(command)
@@ -224,12 +232,30 @@ class Channel(Connection):
         elif type(reply) is Printed:
             with contextlib.suppress(OSError, ValueError):  # the session outlives a closed stdout
                 print(reply.text, end="", flush=True)
+        elif type(reply) is Timed:
+            self._attribute(reply)
+        elif type(reply) is Waiting:
+            log.warning(
+                "tapewire: still waiting for %s in the feed %s, after %.0f s; is its %s running?",
+                *(reply.wants, quote(reply.feed), reply.seconds),
+                "producer" if reply.wants == "items" else "consumer",
+            )
         elif type(reply) is Ack:
             for number in range(self._acknowledged + 1, reply.command + 1):
                 self._unacknowledged.pop(number, None)
             with self._lock:
                 self._acknowledged, self._credited = reply.command, reply.credit
                 self._progress()
+
+    def _attribute(self, reply: Timed) -> None:
+        note = self._awaited.get(reply.command) or self._unacknowledged.get(reply.command)
+        _, site, own, _ = note or (0, None, (), None)
+        rows = []
+        for function, node, seconds in reply.rows:
+            lines = own or self.lines.get(function or "") or ()
+            rows.append(((lines[node] if 0 <= node < len(lines) else None) or site, seconds))
+        for add in self.profilers:
+            add(rows, reply.compiling)
 
     def _fail(self, reply: Failed) -> None:
         note = self._awaited.pop(reply.command, None) or self._unacknowledged.get(reply.command)

@@ -48,11 +48,14 @@ class Failures:
             self._unraised.pop(failure.cause, None)
         return failure.exception()
 
+    def earliest(self) -> Failure | None:
+        with self._lock:
+            return self._unraised[min(self._unraised)] if self._unraised else None
+
     def raise_earliest(self, stamp: int) -> None:
         with self._lock:
-            if not self._unraised:
+            if (failure := self.earliest()) is None:
                 return
-            failure = self._unraised[min(self._unraised)]
             others, self._uncounted = len(self._unraised) - 1 + self._uncounted, 0
         error = self.raised(failure, stamp)
         if others:

@@ -51,8 +51,10 @@ class Session:
         """Call off the calls and feed waits that have not finished. They raise `Cancelled`."""
         self._channel.cancel()
 
-    def list(self, kind: Literal["functions", "variables", "feeds", "checkpoints"]) -> Names:
-        """The ids of the token's functions, or the names of its variables, feeds or checkpoints."""
+    def list(
+        self, kind: Literal["functions", "variables", "feeds", "checkpoints", "exports"]
+    ) -> Names:
+        """The ids of the token's functions, or the names of its things of another kind."""
         if kind == "functions":  # they are registered in their turn
             self._channel.ask(c.Sync())
         names: Names = self._channel.ask(c.List(str(kind)))
@@ -60,7 +62,11 @@ class Session:
 
     def delete_checkpoint(self, name: str) -> None:
         """Remove what `tw.save` stored under this name."""
-        self._channel.ask(c.DeleteCheckpoint(check_name(name, "a checkpoint's name")))
+        self._channel.ask(c.Delete("checkpoint", check_name(name, "a checkpoint's name")))
+
+    def delete_export(self, name: str) -> None:
+        """Stop serving what `tw.export` stored under this name, and remove it."""
+        self._channel.ask(c.Delete("export", check_name(name, "an export's name")))
 
     def stats(self) -> dict[str, int]:
         """Sync, then count this session's `live_tensors`, `live_bytes`, `peak_bytes`, `tapes`,

@@ -8,6 +8,7 @@ import os
 from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import nullcontext
 from functools import cache
 from typing import Any, TypeVar
 
@@ -16,6 +17,7 @@ import numpy as np
 from tapewire.ir import dtypes
 from tapewire.ir.dtypes import HostArray
 from tapewire.ir.types import TensorType
+from tapewire.remote import progress
 from tapewire.remote.channel import Channel, Pending
 from tapewire.wire import commands as c
 from tapewire.wire.frames import CHUNK_BYTES
@@ -49,8 +51,14 @@ def upload(handle: Handle, array: HostArray, device: str, for_feed: bool = False
     handle.channel.send(c.Upload(handle.name, dtypes.NAME[array.dtype], array.shape, device))
     step = CHUNK_BYTES // array.itemsize
     flat = np.ascontiguousarray(array).reshape(-1)
-    for start in range(0, flat.size, step):
-        handle.channel.send(c.Chunk(handle.name, dtypes.raw(flat[start : start + step]), for_feed))
+    is_large = array.nbytes >= progress.LEAST_BYTES and not for_feed  # a feed may hold it back
+    with progress.bar("Uploading", array.nbytes) if is_large else nullcontext() as update:
+        for start in range(0, flat.size, step):
+            handle.channel.send(
+                c.Chunk(handle.name, dtypes.raw(flat[start : start + step]), for_feed)
+            )
+            if update:
+                update(start * array.itemsize)
 
 
 def operands(
@@ -83,8 +91,10 @@ class Download:
     def __init__(self, types: Sequence[TensorType]) -> None:
         self.arrays = [np.empty(type_.sizes, type_.dtype) for type_ in types]
         self._unfilled = deque(dtypes.raw(x) for x in self.arrays if x.size)
+        self.filled = 0
 
     def room(self, size: int) -> memoryview:
+        self.filled += size
         target = self._unfilled.popleft()
         if size < len(target):
             self._unfilled.appendleft(target[size:])
@@ -93,7 +103,12 @@ class Download:
 
 def read(handles: Sequence[Handle], types: Sequence[TensorType]) -> list[HostArray]:
     channel, download = handles[0].channel, Download(types)
-    channel.ask(c.Read([handle.name for handle in handles]), sink=download.room)
+    command, size = c.Read([x.name for x in handles]), sum([x.nbytes for x in download.arrays])
+    if size < progress.LEAST_BYTES:
+        channel.ask(command, sink=download.room)
+    else:
+        with progress.bar("Downloading", size) as update:
+            channel.ask(command, sink=download.room, meanwhile=lambda: update(download.filled))
     return download.arrays
 
 
@@ -131,9 +146,9 @@ class SessionFuture(Future[T]):
 class ReadFuture(SessionFuture[HostArray]):
     """A failure counts as raised once someone has asked this for it."""
 
-    def __init__(self, handle: Handle, type_: TensorType) -> None:
+    def __init__(self, handle: Handle, type_: TensorType, is_state: bool = False) -> None:
         super().__init__(handle.channel)
-        self._download = Download([type_])
+        self._download, self._is_state = Download([type_]), is_state
         self._pending = Pending(self._download.room, self._hand_over)
         self._channel.send(c.Read([handle.name]), self._pending)
 
@@ -144,6 +159,8 @@ class ReadFuture(SessionFuture[HostArray]):
             self._complete()
 
     def _complete(self) -> None:
+        if self._is_state:  # a variable's value is not what the user thinks if an update failed
+            self._pending.failure = self._pending.failure or self._channel.earliest_unraised()
         if self._pending.failure is None:
             self.set_result(self._download.arrays[0])
         else:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
@@ -16,7 +17,7 @@ from tapewire.core.specs import TensorSpec, declared_type
 from tapewire.core.tensor import Tensor
 from tapewire.errors import InvalidType, InvalidValue, TraceError, quote
 from tapewire.host.guards import first_broken
-from tapewire.ir import dims
+from tapewire.ir import dims, drawing, listing
 from tapewire.ir.definition import Definition
 from tapewire.ir.types import TensorType
 from tapewire.ops.creation import asarray
@@ -26,6 +27,7 @@ from tapewire.tracing.arguments import Arguments, Declared, Parameters, Same, cl
 from tapewire.tracing.cache import Cache
 from tapewire.tracing.containers import Snapshot
 from tapewire.tracing.tracer import Entry, trace_call
+from tapewire.variable import Variable
 
 _WARN_AT = 5  # retraces
 
@@ -170,7 +172,7 @@ class TracedFunction:
             if type(key) is TensorType
         }
         # Arguments that the trace knows by identity must last as long as it does.
-        self._objects = [x for i, x in enumerate(arguments.leaves) if i not in self._specs]
+        self._leaves = [None if i in self._specs else x for i, x in enumerate(arguments.leaves)]
 
     @property
     def definition(self) -> Definition:
@@ -181,6 +183,31 @@ class TracedFunction:
     def id(self) -> str:
         """The SHA-256 of the def's JSON."""
         return self.definition.id
+
+    def _result(self, given: Sequence[TensorType]) -> tuple[tree.Structure, list[TensorType], bool]:
+        """Its structure and types for inputs of these types, and whether it surely repeats."""
+        program, inputs = self._entry.program, dict(zip(self._specs, given, strict=True))
+        known = [inputs.get(x.what) if x.kind == "argument" else None for x in program.sources]
+        found = program._types(program._bind(known))
+        if found is None or any(x.kind != "output" for x in program.results):
+            raise InvalidType("the function must return arrays whose shapes follow from its inputs")
+        reads = [x.what if x.kind == "capture" else None for x in program.sources] + self._leaves
+        has_state = program.takes or program.puts or any(isinstance(x, Variable) for x in reads)
+        return program.structure, [found[x.what] for x in program.results], not has_state
+
+    def __str__(self) -> str:
+        lines = self._entry.program.sites
+        notes = [
+            "" if x is None else str(x).removeprefix(os.path.dirname(x.file) + os.sep)
+            for x in lines
+        ]
+        return listing.text(self.definition, notes)
+
+    def __repr__(self) -> str:
+        return f"<TracedFunction {self.definition._name} {self.id[:12]}>"
+
+    def _repr_svg_(self) -> str:
+        return drawing.svg(self.definition._graph)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         function = self._function

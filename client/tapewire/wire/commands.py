@@ -43,7 +43,8 @@ class Put(Struct, array_like=True, frozen=True):
     outputs: tuple[int, ...]
 
 
-# The main lane. Any may fail. Sync, Stats, checkpoints, named variables and a Call that asks reply.
+# The main lane. Any may fail.
+# Sync, Stats, what is stored or named, and a Call that asks reply.
 
 
 class Register(Message):
@@ -133,7 +134,17 @@ class Load(Message):
     device: str
 
 
-class DeleteCheckpoint(Message):
+class Export(Message):
+    name: str
+    function: str
+    frozen: dict[str, str]  # handles, by the def's input
+    device: str
+    max_batch_size: int | None
+    max_delay_ms: float
+
+
+class Delete(Message):
+    kind: Literal["checkpoint", "export"]
     name: str
 
 
@@ -147,7 +158,7 @@ class Stats(Message):
     pass
 
 
-# On arrival. All but Upload, Chunk, Release and Cancel get a reply.
+# On arrival. All but Upload, Chunk, Release, Cancel and Profile get a reply.
 
 
 class Upload(Message):
@@ -184,6 +195,12 @@ class Cancel(Message):
     """Calls off the session's pending calls and waits, or with `command` only that wait."""
 
     command: int | None = None
+
+
+class Profile(Message):
+    """While it is on, each later call and gradient says where its time went."""
+
+    is_on: bool
 
 
 class List(Message):
@@ -236,5 +253,6 @@ class EndFill(Message):
 Command = (
     Register | Call | OpenTape | Watch | Gradient | OpenVariable | DeleteVariable | Sync | Stats
     | Upload | Chunk | Release | Read | Cancel | List | OpenFeed | Enqueue | Dequeue | FeedControl
-    | BeginFill | EndFill | Save | Restore | Load | DeleteCheckpoint | Pack | Unpack
+    | BeginFill | EndFill | Save | Restore | Load | Delete | Pack | Unpack | Export
+    | Profile
 )  # fmt: skip

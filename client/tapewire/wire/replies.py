@@ -57,6 +57,22 @@ class Printed(Message):
     text: str
 
 
+class Timed(Message):
+    """Each row is a def's id if it is not the command's own, a node of that, and seconds."""
+
+    command: int
+    rows: list[tuple[str | None, int, float]]
+    compiling: float
+
+
+class Waiting(Message):
+    """The session has waited for a long time on this feed."""
+
+    feed: str
+    wants: str
+    seconds: float
+
+
 class Ack(Message):
     """The main lane has finished all up to `command`. `credit` is their total cost so far."""
 
@@ -64,4 +80,4 @@ class Ack(Message):
     credit: int
 
 
-Reply = Welcome | Received | Done | Data | Failed | Printed | Ack
+Reply = Welcome | Received | Done | Data | Failed | Printed | Timed | Waiting | Ack

@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 
 from fastapi import FastAPI
 
-from tapewire_service.api import errors
+from tapewire_service.api import dashboard, errors
 from tapewire_service.api.gate import Gate
 from tapewire_service.api.idempotency import Replies
 from tapewire_service.api.metrics import Traffic
@@ -15,8 +15,10 @@ from tapewire_service.api.observer import Observer
 from tapewire_service.api.routes import (
     admin,
     checkpoints,
+    exports,
     feeds,
     functions,
+    inference,
     parallel,
     server,
     sessions,
@@ -44,7 +46,7 @@ def create_app(runtime: Runtime, lease: float) -> FastAPI:
     app.state.replies = WeakKeyDictionary[Tenant, Replies]()
     errors.install(app)
     holdings = functions, sessions, tapes, parallel, variables, feeds, checkpoints
-    for module in (server, *holdings, admin, endpoint):
+    for module in (inference, exports, server, *holdings, admin, endpoint, dashboard):
         app.include_router(module.router)
     app.add_middleware(Gate, runtime=runtime)
     app.add_middleware(Observer, traffic=app.state.traffic)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import json
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeVar
 
@@ -24,10 +25,11 @@ T = TypeVar("T")
 NPY = "application/x-npy"
 MAX_JSON_BYTES = 64 * 1024 * 1024
 _MAX_HELD_BYTES = 4 * MAX_JSON_BYTES
+_MAX_ELEMENTS = 4_000_000
 _SMALL = 64 * 1024  # the event loop may handle this much itself
 
 
-def _hold(request: Request, size: int) -> None:
+def hold(request: Request, size: int) -> None:
     """Count bytes against the token until the request ends, when the gate takes them off."""
     state = request.state
     if state.tenant.body_bytes + size > _MAX_HELD_BYTES:
@@ -44,7 +46,7 @@ async def collect(request: Request, stream: AsyncIterator[bytes], start: bytes =
     while max(size, announced) <= MAX_JSON_BYTES:
         if (part := await anext(stream, None)) is None:
             return b"".join(parts)
-        _hold(request, len(part))
+        hold(request, len(part))
         parts.append(part)
         size += len(part)
     raise TooLarge(f"a JSON body is at most {MAX_JSON_BYTES:,} bytes; PUT a tensor as {NPY}")
@@ -64,8 +66,14 @@ def parse(body: bytes) -> Any:
 
 
 def decode(data: Any, label: str, dtype: DType | None, device: Device, meter: Meter) -> Buffer:
-    try:
+    with about(label):
         return Buffer.from_host(literal.decode(data, dtype), device, meter)
+
+
+@contextmanager
+def about(label: str) -> Iterator[None]:
+    try:
+        yield
     except Error as error:
         raise type(error)(f"{label}: {error}") from None
 
@@ -116,6 +124,15 @@ async def send(request: Request, buffer: Buffer) -> Response:
 
     length = {"Content-Length": str(len(header) + buffer.type.nbytes)}
     return StreamingResponse(parts(), headers=length, media_type=NPY)
+
+
+def check_reply(arrays: Sequence[HostArray]) -> int:
+    """Their bytes, if these are few enough to be written as JSON all at once."""
+    if sum(x.size for x in arrays) > _MAX_ELEMENTS:
+        raise TooLarge(
+            f"an export's JSON reply has at most {_MAX_ELEMENTS:,} numbers; ask /v2 for binary data"
+        )
+    return sum(x.nbytes for x in arrays)
 
 
 def _pieces(data: Any) -> Iterator[str | Buffer]:

@@ -30,15 +30,18 @@ _STATUS: dict[type[Exception], int] = {
 }
 
 
-def _reply(status: int, body: Mapping[str, object], headers: Mapping[str, str] | None) -> Response:
-    return Response(json.dumps({"error": body}), status, headers, "application/json")
+def respond(exception: Exception, path: str = "") -> Response:
+    status, body, headers = _describe(exception)
+    is_plain = f"{path}/".startswith("/v2/")  # the Open Inference Protocol's error is a string
+    text = json.dumps({"error": body["message"] if is_plain else body})
+    return Response(text, status, headers, "application/json")
 
 
-def respond(exception: Exception) -> Response:
+def _describe(exception: Exception) -> tuple[int, Mapping[str, object], Mapping[str, str] | None]:
     if isinstance(exception, HTTPException):  # no such route or method
         code = (errors.NotFound if exception.status_code == 404 else errors.InvalidArgument).code
         message = f"{exception.detail}; /openapi.json lists the routes"
-        return _reply(exception.status_code, {"code": code, "message": message}, exception.headers)
+        return exception.status_code, {"code": code, "message": message}, exception.headers
     if isinstance(exception, RequestValidationError):
         faults = [f"{'.'.join(map(str, x['loc']))[:200]}: {x['msg']}" for x in exception.errors()]
         exception = errors.InvalidValue("; ".join(faults[:5]))
@@ -49,11 +52,11 @@ def respond(exception: Exception) -> Response:
     body: dict[str, object] = {"code": error.code, "message": str(error)}
     if error._node is not None:
         body["node"] = error._node
-    return _reply(status, body, {"WWW-Authenticate": "Bearer"} if status == 401 else None)
+    return status, body, {"WWW-Authenticate": "Bearer"} if status == 401 else None
 
 
 def install(app: FastAPI) -> None:
     async def handle(request: Request, exception: Exception) -> Response:
-        return respond(exception)
+        return respond(exception, request.scope["path"])
 
     app.add_exception_handler(HTTPException, handle)

@@ -9,10 +9,12 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tapewire.errors import Error, Forbidden
+from tapewire_service.api import dashboard
 from tapewire_service.api.errors import respond
 from tapewire_service.runtime.state import Runtime
 
-PROBES = ("/healthz", "/readyz")  # they hold no secrets, and need no token
+PROBES = ("/healthz", "/readyz", "/v2/health/live", "/v2/health/ready")
+_PUBLIC = {*PROBES, *dashboard.FILES}  # they hold no data, and need no token
 
 
 def _is_loopback(host: str) -> bool:
@@ -43,7 +45,7 @@ class Gate:
         headers = Headers(scope=scope)
         if self._runtime.is_open():
             _refuse_web_pages(headers)
-        if scope["path"] not in PROBES:
+        if scope["path"] not in _PUBLIC:
             scheme, _, secret = headers.get("authorization", "").partition(" ")
             secret = secret.strip() if scheme.lower() == "bearer" else ""
             scope["state"]["tenant"] = self._runtime.authenticate(secret.encode("latin-1"))
@@ -54,7 +56,7 @@ class Gate:
             try:
                 self._admit(scope)
             except Error as error:
-                app = respond(error)
+                app = respond(error, scope["path"])
         state["body_bytes"] = 0
         try:
             await app(scope, receive, send)

@@ -102,8 +102,15 @@ class FunctionInfo(Model):
     outputs: list[Parameter]
 
 
+class FunctionUsage(FunctionInfo):
+    calls: int = 0
+    """Since it was loaded, its backward passes included."""
+    total_ms: float = 0
+    """On a GPU or a cluster, only the time for which the server has waited."""
+
+
 class FunctionList(Model):
-    functions: list[FunctionInfo]
+    functions: list[FunctionUsage]
 
 
 class GradientDefs(Model):
@@ -224,6 +231,13 @@ class FeedRequest(Model):
     """How many producers must finish before it closes."""
 
 
+class Waiter(Model):
+    session: str
+    token: str
+    wants: Literal["items", "room"]
+    waited_ms: int
+
+
 class FeedInfo(Model):
     name: str
     spec: list[ItemType] | None
@@ -232,6 +246,8 @@ class FeedInfo(Model):
     size: int
     closed: bool
     waiting: int
+    waiters: list[Waiter]
+    """The first hundred."""
 
 
 class FeedList(Model):
@@ -301,6 +317,39 @@ class LoadReply(Model):
     tensors: dict[str, Kept]
 
 
+class ExportRequest(Model):
+    function: str
+    """The id of a registered def."""
+    frozen: dict[str, SkipValidation[Given | Handle | VariableRef]] = {}
+    """The inputs that are fixed from now on."""
+    session: str | None = None
+    max_batch_size: int | None = None
+    max_delay_ms: float = 1
+
+
+class ExportInfo(Model):
+    name: str
+    version: int
+    """It counts the replacements."""
+    function: str
+    inputs: list[Parameter]
+    outputs: list[Parameter]
+    max_batch_size: int | None
+    max_delay_ms: float
+
+
+class ExportList(Model):
+    exports: list[ExportInfo]
+
+
+class ExportCall(Model):
+    inputs: dict[str, SkipValidation[Given]] = {}
+
+
+class ExportReply(Model):
+    outputs: dict[str, Tensor]
+
+
 class DeviceInfo(Model):
     name: str
     description: str
@@ -313,6 +362,11 @@ class DeviceInfo(Model):
 
 class DeviceList(Model):
     devices: list[DeviceInfo]
+
+
+class DeviceHistory(Model):
+    used_bytes: dict[str, list[int]]
+    """By device: once a second for ten minutes, the latest last."""
 
 
 class TokenInfo(Model):
@@ -341,6 +395,7 @@ BYTES = "application/octet-stream"
 _BINARY = {"schema": {"type": "string", "format": "binary"}}
 FILE_BODY: dict[str, Any] = {"requestBody": {"required": True, "content": {BYTES: _BINARY}}}
 FILE_REPLY: dict[int | str, dict[str, Any]] = {200: {"content": {BYTES: _BINARY}}}
+DRAWING_REPLY: dict[int | str, dict[str, Any]] = {200: {"content": {"image/svg+xml": _BINARY}}}
 _SCHEMAS = {
     "application/json": {"schema": {"$ref": "#/components/schemas/Tensor"}},
     "application/x-npy": _BINARY,

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from tapewire.errors import InvalidValue, quote
 from tapewire.ir.dtypes import DType
+from tapewire.ir.types import TensorType
 from tapewire_service.api import bodies
 from tapewire_service.api.models import VariableRef
 from tapewire_service.devices.base import Device
@@ -64,3 +65,17 @@ def require_session(session: str | None, **features: object) -> None:
     for name, used in features.items():
         if used and session is None:
             raise InvalidValue(f'"{name}" needs a "session"; POST /v1/sessions makes one')
+
+
+def position(names: Sequence[str], name: str, kind: str) -> int:
+    if name not in names:
+        raise InvalidValue(f"the def has no {kind} {quote(name)}; it has {quote(list(names), 400)}")
+    return names.index(name)
+
+
+def check_inputs(wanted: Mapping[str, TensorType], given: Mapping[str, Any]) -> None:
+    if given.keys() != wanted.keys():
+        for name in given.keys() - wanted.keys():
+            position([*wanted], name, "input")
+        name = next(x for x in wanted if x not in given)
+        raise InvalidValue(f"the input {quote(name)}, of {wanted[name]}, is missing")

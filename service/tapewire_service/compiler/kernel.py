@@ -93,7 +93,11 @@ class Launch(NamedTuple):
     reads: tuple[str, ...]  # the base of each load from an array
     stores: tuple[str, ...]
     in_order: frozenset[str]  # the bases that it reads only as an element's store would write them
-    origin: int
+    origins: tuple[int, ...]  # of its nodes
+
+    @property
+    def origin(self) -> int:
+        return self.origins[-1]
 
     @property
     def tiling(self) -> Tiling:
@@ -208,5 +212,5 @@ def lower(
         tuple(x.base for x in arrays),
         tuple(stores),
         frozenset(x.base for x in arrays) - viewed,
-        region.nodes[-1].origin,
+        tuple([x.origin for x in region.nodes]),
     )

@@ -31,11 +31,11 @@ from tapewire_service.compiler.schedule import (
     schedule,
 )
 from tapewire_service.compiler.simplify import simplify
+from tapewire_service.compiler.stopwatch import FILE, NODES
 from tapewire_service.compiler.supervisor import Supervisor
 from tapewire_service.kernels.table import check_exponent
 from tapewire_service.kernels.updates import IN_PLACE, undoing
 
-_ORIGINS = "origins"  # in a plan's namespace: the def's node for each line of the source
 _CHECKED_BYTES = 4 << 20  # of work, after which a plan may be cancelled, or give another its turn
 
 
@@ -52,7 +52,11 @@ class Plan:
     def run(self, arrays: Sequence[Any], supervisor: Supervisor) -> tuple[Any, ...]:
         """The inputs must be C-contiguous, and the outputs are. A failure undoes its writes."""
         try:
-            results = self.function(supervisor, *arrays)
+            if supervisor.stopwatch is None:
+                results = self.function(supervisor, *arrays)
+            else:
+                with supervisor.stopwatch:
+                    results = self.function(supervisor, *arrays)
             if supervisor.journal and not supervisor.is_final:
                 supervisor.check()
                 supervisor.is_final = True
@@ -64,8 +68,9 @@ class Plan:
                 raise
             traceback = error.__traceback__
             while traceback is not None:  # the innermost plan has the last word
-                if origins := traceback.tb_frame.f_globals.get(_ORIGINS):
-                    error._node = origins[traceback.tb_lineno - 1]
+                if traceback.tb_frame.f_code.co_filename == FILE:
+                    origins = traceback.tb_frame.f_globals[NODES][traceback.tb_lineno - 1]
+                    error._node = origins[-1] if origins else None
                 traceback = traceback.tb_next
             raise
 
@@ -92,7 +97,7 @@ class _Line(NamedTuple):
     code: str
     reads: Sequence[str]
     makes: Sequence[str]
-    origin: int | None
+    origins: Sequence[int] = ()
 
 
 class _Writer:
@@ -136,7 +141,7 @@ class _Writer:
 
     def _assign(self, node: Node, value: str) -> None:
         targets = ", ".join(map(self._local, node.outputs))
-        self._lines.append(_Line(f"{targets} = {value}", node.inputs, node.outputs, node.origin))
+        self._lines.append(_Line(f"{targets} = {value}", node.inputs, node.outputs, [node.origin]))
 
     def _call(self, node: Node) -> None:
         name, backend = node.outputs[0], self._backend
@@ -166,7 +171,7 @@ class _Writer:
         if self._journals:
             undo = self._global(partial(undoing, node.op, xp, **node.attrs))
             code = f"boss.note({undo}, {operands})"
-            self._lines.append(_Line(code, node.inputs, [], node.origin))
+            self._lines.append(_Line(code, node.inputs, [], [node.origin]))
         self._memory.make(name, self._memory.take(target))
         self._assign(
             node, f"{self._global(partial(IN_PLACE[node.op], xp, **node.attrs))}({operands})"
@@ -241,16 +246,16 @@ class _Writer:
         self._fresh.update(launch.stores)
         arrays = ", ".join(self._symbols[name] for name in (*launch.reads, *launch.stores))
         code = "; ".join([*statements, f"{self._global(launcher)}({arrays})"])
-        self._lines.append(_Line(code, launch.reads, launch.stores, launch.origin))
+        self._lines.append(_Line(code, launch.reads, launch.stores, launch.origins))
 
     def _begin(self, finale: Finale) -> None:
         for name in (x for y in finale.launches for x in y.stores if x not in finale.targets):
-            self._lines.append(_Line(self._allocate(name), [], [], None))
+            self._lines.append(_Line(self._allocate(name), [], []))
         positions = tuple(finale.targets.values())
         old = ", ".join(self._symbols[self._graph.inputs[i]] for i in positions)
         new = "".join(f"{self._local(name)}, " for name in finale.targets)
         code = f"{new}= boss.begin_finale(empty, {self._global(positions)}, {old})"
-        self._lines.append(_Line(code, [], [], None))
+        self._lines.append(_Line(code, [], []))
 
     def _step(self, step: Step, launchers: dict[Launch, Callable[..., None]]) -> None:
         scratch, made = 0, tuple[str, ...]()
@@ -259,13 +264,13 @@ class _Writer:
             made = step.stores
         elif isinstance(step, ExponentCheck):
             code = f"{self._global(check_exponent)}(xp, {self._read(step.exponent)})"
-            self._lines.append(_Line(code, [step.exponent], [], step.origin))
+            self._lines.append(_Line(code, [step.exponent], [], [step.origin]))
         elif self._memory.base(step.outputs[0]) != step.outputs[0]:
             self._views[step.outputs[0]] = step
         else:
             made = step.outputs
             if step.op == "empty":
-                self._lines.append(_Line(self._allocate(made[0]), [], made, None))
+                self._lines.append(_Line(self._allocate(made[0]), [], made))
             elif step.op in NESTING:
                 scratch = self._nested(step)
             elif step.op in IN_PLACE and self._memory.may_take(step.inputs[0], step.inputs):
@@ -305,7 +310,7 @@ class _Writer:
             check_progress()
             if unchecked >= _CHECKED_BYTES:
                 unchecked = 0
-                self._lines.append(_Line("boss.check()", [], [], None))
+                self._lines.append(_Line("boss.check()", [], []))
             unchecked += self._weight(step)
             self._step(step, launchers)
         results = []
@@ -313,7 +318,7 @@ class _Writer:
             zip(graph.outputs, self._results(owned), strict=True)
         ):
             if is_copied:
-                self._lines.append(_Line(f"r{j} = {self._read(name)}.copy()", [name], [], None))
+                self._lines.append(_Line(f"r{j} = {self._read(name)}.copy()", [name], []))
                 self._memory.reserve(self._memory.size(name))
             results.append((name, f"r{j}" if is_copied else None))
         if finale and last:
@@ -321,13 +326,13 @@ class _Writer:
         for step in last:
             self._step(step, launchers)
         returned = "".join(f"{copy or self._read(name)}, " for name, copy in results)
-        self._lines.append(_Line(f"return ({returned})", graph.outputs, [], None))
+        self._lines.append(_Line(f"return ({returned})", graph.outputs, []))
         self._memory.advance([])
 
         header = f"def plan({', '.join(['boss', *(self._symbols[x] for x in graph.inputs)])}):"
         source = "\n    ".join([header, *self._with_releases()])
-        self._namespace[_ORIGINS] = [None, *(line.origin for line in self._lines)]
-        exec(compile(source, "<tapewire plan>", "exec"), self._namespace)
+        self._namespace[NODES] = [(), *(line.origins for line in self._lines)]
+        exec(compile(source, FILE, "exec"), self._namespace)
         types = graph.types_of(graph.outputs)
         function = self._namespace.pop("plan")
         return Plan(

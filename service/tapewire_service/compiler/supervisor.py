@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
+from tapewire_service.compiler.stopwatch import Stopwatch
+
 
 class Supervisor:
     """`check` raises if the work is to stop. `admit` raises if it cannot have that many bytes.
@@ -13,7 +15,17 @@ class Supervisor:
     `room` is for a plan that runs too far away to ask `admit`.
     """
 
-    __slots__ = ("_admit", "_claim", "check", "extra", "is_final", "journal", "lent", "room")
+    __slots__ = (
+        "_admit",
+        "_claim",
+        "check",
+        "extra",
+        "is_final",
+        "journal",
+        "lent",
+        "room",
+        "stopwatch",
+    )
 
     def __init__(
         self,
@@ -25,6 +37,7 @@ class Supervisor:
     ) -> None:
         self.check, self._admit, self._claim, self.room = check, admit, claim, room
         self.lent = [*map(_memory, lent)] if lent else ()
+        self.stopwatch: Stopwatch | None = None
         self.extra = 0
         """The bytes whose need the plan could not know, such as a while loop's stacks."""
         self.journal: list[Callable[[], object]] = []

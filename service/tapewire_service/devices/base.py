@@ -10,6 +10,7 @@ from tapewire.ir.dtypes import HostArray
 from tapewire.ir.graph import Graph
 from tapewire.ir.types import TensorType
 from tapewire_service.compiler.plan import Plan
+from tapewire_service.compiler.policy import Policy
 from tapewire_service.compiler.supervisor import Supervisor
 from tapewire_service.devices.turns import Turns
 
@@ -30,6 +31,7 @@ class Device(ABC):
     description: str
     kernels: str
     """What runs elementwise work: "c", "cuda" or "numpy"."""
+    policy: Policy
     is_host = False
     """Whether reading an array costs nothing and cannot wait."""
     is_local = False

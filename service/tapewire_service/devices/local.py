@@ -15,7 +15,6 @@ from tapewire.ir.types import TensorType
 from tapewire_service.compiler.backend import FastLoop
 from tapewire_service.compiler.kernel import Launch
 from tapewire_service.compiler.plan import Plan, compile_plan
-from tapewire_service.compiler.policy import Policy
 from tapewire_service.compiler.supervisor import Supervisor
 from tapewire_service.devices import meetings
 from tapewire_service.devices.base import Device, Run
@@ -25,7 +24,6 @@ from tapewire_service.kernels.table import KERNELS
 class LocalDevice(Device):
     is_local = True
     xp: Any
-    policy: Policy
     library: Mapping[str, Callable[..., Any]] = KERNELS
 
     @abstractmethod

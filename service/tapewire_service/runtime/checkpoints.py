@@ -16,9 +16,9 @@ from tapewire_service.runtime.tapes import Value
 from tapewire_service.runtime.transfers import Intake, are_equal, blocks
 from tapewire_service.runtime.variables import Variable
 from tapewire_service.store import layout
-from tapewire_service.store.catalog import Shelf
 from tapewire_service.store.database import disk_errors
 from tapewire_service.store.files import BLOCK, Draft
+from tapewire_service.store.shelf import Shelf
 
 
 def write(draft: Draft, buffers: Mapping[str, Buffer]) -> None:
@@ -55,18 +55,15 @@ def read(file: BinaryIO, place: layout.Place, device: Device, meter: Meter) -> B
     return intake.finish()
 
 
-def save(
-    shelf: Shelf, name: str, operands: Mapping[str, Value | Variable], meter: Meter
-) -> dict[str, object]:
-    """The variables are as they were at one moment. It is durable when this returns."""
-    values, _ = variables.snapshot([*operands.values()])
-    with shelf.draft(name, meter.limits.disk) as draft:
-        write(draft, _unpacked({key: x.buffer for key, x in zip(operands, values, strict=True)}))
-        return shelf.put_checkpoint(name, draft)
+def save(shelf: Shelf, name: str, buffers: Mapping[str, Buffer], meter: Meter) -> dict[str, object]:
+    """It is durable when this returns."""
+    with shelf.draft("checkpoint", name, meter.limits.disk) as draft:
+        write(draft, _unpacked(buffers))
+        return shelf.put("checkpoint", name, draft)
 
 
 def load(shelf: Shelf, name: str, device: Device, meter: Meter) -> dict[str, Value]:
-    with shelf.open_checkpoint(name)[0] as file:
+    with shelf.open("checkpoint", name)[0] as file:
         return {key: Value(read(file, x, device, meter)) for key, x in layout.places(file).items()}
 
 
@@ -93,7 +90,7 @@ def _saved_for(
 
 def restore(shelf: Shelf, name: str, targets: Mapping[str, Variable], meter: Meter) -> None:
     """All the variables change at one moment, or none does."""
-    with shelf.open_checkpoint(name)[0] as file:
+    with shelf.open("checkpoint", name)[0] as file:
         places, buffers = layout.places(file), []
         wanted = [(x.device, _saved_for(x, key, places, name)) for key, x in targets.items()]
         for device, saved in wanted:

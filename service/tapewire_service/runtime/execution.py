@@ -66,7 +66,7 @@ class _Share:
 
 
 def execute(
-    plan: Plan, inputs: Sequence[Buffer], device: Device, meter: Meter, loan: Loan
+    plan: Plan, loan: Loan, inputs: Sequence[Buffer], device: Device, meter: Meter
 ) -> list[Buffer]:
     """The inputs are on the device. It may change those on `loan`, unless it fails."""
     arrays, buffers = [], {}
@@ -76,6 +76,7 @@ def execute(
     lent: Sequence[Any] = [arrays[i] for i in loan.borrowed] if loan.borrowed else ()
     share = _Share(plan.peak_bytes, device, meter)
     boss = Supervisor(share.check, share.admit, lent, loan.claim, share.room)
+    boss.stopwatch = meter.timings.stopwatch(device, 1) if meter.timings else None
     try:
         if not plan.is_brief:
             share.take_turn()
@@ -112,6 +113,7 @@ def execute_together(
             stack.callback(share.leave)
             share.take_turn()
             boss = Supervisor(share.check, share.admit, room=share.room)
+            boss.stopwatch = meter.timings.stopwatch(each, len(plans)) if meter.timings else None
             runs.append(Run(each, plan, [x.parts[i].array for x in inputs], boss))
         results = device.components[0].run_together(runs)
         for share in () if runs[0].supervisor.is_final else shares:

@@ -8,6 +8,7 @@ oldest first, but one that must wait holds up no other: it could be waiting for 
 from __future__ import annotations
 
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -30,6 +31,7 @@ from tapewire.ir.types import TensorType
 from tapewire_service.runtime.memory import Buffer
 
 DEFAULT_CAPACITY, MAX_FEEDS = 32, 10_000
+_LISTED = 100  # of a feed's waiters
 Spec = tuple[TensorType, ...]
 
 
@@ -94,7 +96,8 @@ class Feed:
             "producers": self.producers or 1,
             "size": len(self.items),
             "closed": self.closed,
-            "waiting": len(self.claims),
+            "waiting": len(claims := [*self.claims]),
+            "waiters": [x.describe(self) for x in claims[:_LISTED]],
         }
 
     @property
@@ -126,6 +129,8 @@ _NOTHING = _Counts(())
 class Claimant:
     """A session. While it is away it gets no items, since it may never come back for them."""
 
+    session: str
+    token: str  # its name
     is_away: bool = False
     dismissal: Error | None = None
     waiting: set[Claim] = field(default_factory=set)
@@ -150,9 +155,17 @@ class Claim:
         self.wake, self.owner, self.item, self.partial = wake, owner, item, partial
         self.takes, self.puts = _Counts(takes), _Counts(puts)
         self.feeds = [*{**self.takes, **self.puts}]
-        self.decided = False
+        self.decided, self.since = False, time.monotonic()
         self.error: Error | None = None
         self.taken: dict[Feed, list[Item]] = {}
+
+    def describe(self, feed: Feed) -> dict[str, Any]:
+        return {
+            "session": self.owner.session,
+            "token": self.owner.token,
+            "wants": "items" if feed in self.takes else "room",
+            "waited_ms": round(1000 * (time.monotonic() - self.since)),
+        }
 
     def is_suspended(self) -> bool:
         """Then its timeout does not end it either."""
@@ -176,12 +189,14 @@ class Claim:
                 return FeedClosed(f"the feed {quote(feed.name)} is closed and {state}")
         return None
 
-    def _fits(self) -> bool:
-        if self.is_suspended():
-            return False
-        return all(len(feed.items) >= n or feed.ended for feed, n in self.takes.items()) and all(
-            feed.room() + self.takes[feed] >= n for feed, n in self.puts.items()
-        )
+    def blocking(self) -> list[Feed]:
+        """The feeds that lack what it wants."""
+        return [
+            feed
+            for feed in self.feeds
+            if (len(feed.items) < self.takes[feed] and not feed.ended)
+            or (feed in self.puts and feed.room() + self.takes[feed] < self.puts[feed])
+        ]
 
     def _decide(self, error: Error | None) -> None:
         self.owner.waiting.discard(self)
@@ -259,7 +274,7 @@ class Feeds:
         while pending:
             for claim in list(pending.pop().claims):
                 error = Unavailable(self._shut) if self._shut else claim._refusal()
-                if error is not None or claim._fits():
+                if error is not None or not (claim.is_suspended() or claim.blocking()):
                     claim._decide(error)
                     pending += [feed for feed in claim.feeds if feed not in pending]
                     if claim is not newcomer:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from tapewire.errors import Error, quote
@@ -25,6 +26,7 @@ from tapewire_service.kernels.updates import IN_PLACE
 from tapewire_service.rewrite.tags import tag_collectives
 from tapewire_service.runtime.execution import NO_LOAN, Loan, execute, execute_together
 from tapewire_service.runtime.memory import Buffer, Meter
+from tapewire_service.runtime.timings import Usage
 
 
 class Function:
@@ -41,7 +43,9 @@ class Function:
         positions = {name: i for i, name in enumerate(self.graph.inputs)}
         self.updated = tuple(positions[name] for name in definition._updates)
         """The positions of the inputs that it stores to. A plan returns their new values last."""
-        self.has_brief_plans = False
+        self.has_brief_plans, self.usage = False, Usage()
+        self.latest: Sequence[TensorType] = ()
+        """The types of a recent call's inputs."""
         self._admitted: tuple[TensorType | None, ...] | None = None
         self._plans: Lru[tuple[object, ...], Plan] = Lru(128)
         self._derivatives: Lru[int, Derivative] = Lru(16)
@@ -50,7 +54,8 @@ class Function:
     def dependencies(self) -> tuple[int, ...]:
         return dependencies(self.graph)
 
-    def _expanded(self) -> Graph:
+    def expanded(self) -> Graph:
+        """What is compiled: it has no `gradient` nodes, and also gives the updates."""
         if self._expansion is None:  # a cached property would make every function wait for this
             graph = tag_collectives(expand(self.graph))
             outputs = (*graph.outputs, *self.definition._updates.values())
@@ -106,7 +111,7 @@ class Function:
         if (plan := self._plans.get(key)) is None:
             sizes = self.bind(given) | {f"<{op}>": x for op, x in zip(PLACE, place, strict=False)}
             with compiling(self.compile_seconds):
-                plan = device.compile(self._expanded(), sizes, self.updated, borrowed)
+                plan = device.compile(self.expanded(), sizes, self.updated, borrowed)
             self._plans.put(key, plan)
             self.has_brief_plans |= plan.is_brief and device.is_host and not self.updated
         return plan
@@ -135,22 +140,36 @@ class Function:
         plan: Plan | None = None,
     ) -> list[Buffer]:
         """It may change the inputs on `loan`, unless it fails or is cancelled."""
+        began = time.perf_counter()
+        if plan is None:
+            inputs = [x if x.device is device else x.on(device, meter) for x in inputs]
+            given = self.latest = [x.type for x in inputs]
         try:
             if device.components:
-                inputs = [x.on(device, meter) for x in inputs]
-                plans = self.plans([x.type for x in inputs], device)
-                return execute_together(plans, inputs, device, meter)
-            if plan is None:
-                inputs = [x if x.device is device else x.on(device, meter) for x in inputs]
-                plan = self.plan([x.type for x in inputs], device, loan.borrowed)
-            return execute(plan, inputs, device, meter, loan)
+                work = partial(execute_together, self.plans(given, device))
+            else:
+                work = partial(execute, plan or self.plan(given, device, loan.borrowed), loan)
+            ready = time.perf_counter()
+            if meter.timings is not None:
+                meter.timings.source = self.source
+                meter.timings.compiling += ready - began
+            results = work(inputs, device, meter)
         except Error as error:
             error._function = self.source
             raise
+        self.usage.calls += 1
+        self.usage.seconds += time.perf_counter() - ready
+        return results
 
     def derivative(self, wrt: int) -> Derivative:
         """`wrt` has a bit for each input."""
         return self._derivatives.fetch(wrt, lambda: Derivative(self, wrt))
+
+    def gradient_defs(self, wrt: int) -> tuple[Function, Function]:
+        """The forward one, and the backward one from all its outputs."""
+        derivative = self.derivative(wrt)
+        seeded = sum(1 << j for j in derivative.split.seeded)
+        return derivative.forward, derivative.backward(seeded, wrt)
 
     def summary(self) -> dict[str, Any]:
         graph, definition = self.graph, self.definition
@@ -166,6 +185,7 @@ class Derivative:
         with compiling(seconds := function.compile_seconds):
             self.split = Split(function.definition, members(wrt))
             self.forward = Function(self.split.forward, source, seconds)
+        self.forward.usage = function.usage
         graph = self.forward.graph
         places = {name: i for i, name in reversed([*enumerate((*graph.inputs, *graph.outputs))])}
         self.saved = tuple(places[name] for name in self.split.saved)
@@ -176,6 +196,8 @@ class Derivative:
         def derive() -> Function:
             with compiling(seconds := self.forward.compile_seconds):
                 definition = self.split.backward(members(seeded), members(wrt))
-            return Function(definition, self.forward.source, seconds)
+            backward = Function(definition, self.forward.source, seconds)
+            backward.usage = self.forward.usage
+            return backward
 
         return self._backwards.fetch((seeded, wrt), derive)

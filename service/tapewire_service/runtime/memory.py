@@ -11,6 +11,7 @@ from tapewire.ir import dtypes, parallel
 from tapewire.ir.dtypes import HostArray
 from tapewire.ir.types import TensorType
 from tapewire_service.devices.base import Device
+from tapewire_service.runtime.timings import Timings
 from tapewire_service.store.tokens import Limits
 
 _lock = threading.RLock()  # a buffer may be collected while its own thread holds this
@@ -25,6 +26,8 @@ class Meter:
     def __init__(self, total: Meter | None = None, limits: Limits | None = None) -> None:
         self.tensors = self.bytes = self.peak = self.changes = self.reserved = 0
         self.calls = self.launches = 0  # the latter of fused kernels
+        self.timings: Timings | None = None
+        """While a command is being profiled."""
         self.limits, self._total = limits or Limits(), total or self
 
     def add(self, tensors: int, size: int, device: Device) -> None:

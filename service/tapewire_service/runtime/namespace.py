@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
+from tapewire_service.runtime.exports import Exports
 from tapewire_service.runtime.feeds import Feeds
 from tapewire_service.runtime.memory import Meter
 from tapewire_service.runtime.registry import Registry
 from tapewire_service.runtime.variables import Variables
-from tapewire_service.store.catalog import Catalog, Shelf
+from tapewire_service.store.catalog import Catalog
+from tapewire_service.store.shelf import Shelf
 
 
 class Namespace:
     def __init__(self, name: str, catalog: Catalog, compile_seconds: float) -> None:
         self.name, self.shelf, self.meter = name, Shelf(catalog, name), Meter()
         self.functions = Registry(self.shelf, compile_seconds)
+        self.exports = Exports(self.shelf, self.functions)
         self.variables, self.feeds = Variables(), Feeds()
 
     def clear(self) -> None:
         self.shelf.clear()
+        self.exports.forget()
         self.functions.forget()
         for variable in self.variables.all().values():
             self.variables.delete(variable)

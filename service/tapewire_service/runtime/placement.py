@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Iterator, Sequence
 
 from tapewire.errors import NotFound, quote
@@ -17,10 +18,17 @@ class Devices:
     def __init__(self, devices: Sequence[Device]) -> None:
         self.by_name = {device.name: device for device in devices}
         self.first = devices[0]
+        self.history: dict[str, deque[int]] = {}
+        """By device, the bytes in use over the last ten minutes."""
         self._parallel: Lru[str, Device] = Lru(1024)
 
     def __iter__(self) -> Iterator[Device]:
         return iter(self.by_name.values())
+
+    def sample(self) -> None:
+        """Once a second."""
+        for device in self:
+            self.history.setdefault(device.name, deque(maxlen=600)).append(device.used_bytes)
 
     def add(self, device: Device) -> None:
         """From any thread."""

@@ -12,7 +12,7 @@ from tapewire.ir.definition import from_json
 from tapewire.ir.limits import MAX_DEF_BYTES, compiling
 from tapewire.lru import Lru
 from tapewire_service.runtime.functions import Function
-from tapewire_service.store.catalog import Shelf
+from tapewire_service.store.shelf import Shelf
 
 MAX_HELD_BYTES = 4 * MAX_DEF_BYTES  # of JSON, of the defs in memory
 _OVERHEAD = 4096  # what each counts for, beyond its bytes
@@ -97,7 +97,10 @@ class Registry:
     def summaries(self) -> list[dict[str, Any]]:
         with self._lock:
             live = [*self._live.items()]
-        found = self._shelf.functions() | {key: x.summary() for key, x in live}
+        found = self._shelf.functions() | {
+            key: {**x.summary(), "calls": x.usage.calls, "total_ms": 1000 * x.usage.seconds}
+            for key, x in live
+        }
         return [found[key] for key in sorted(found)]
 
     def __len__(self) -> int:

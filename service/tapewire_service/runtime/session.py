@@ -33,10 +33,12 @@ class Session:
     """The table belongs to the event loop, and changes as commands arrive. A job holds the
     promises that its handles meant then, so a later release cannot take them from it."""
 
-    def __init__(self, feeds: Feeds, meter: Meter, device: Device, ttl: float | None) -> None:
+    def __init__(
+        self, token: str, feeds: Feeds, meter: Meter, device: Device, ttl: float | None
+    ) -> None:
         self.id = secrets.token_hex(16)
         self.feeds, self.meter, self.device = feeds, meter, device
-        self.claimant = Claimant()
+        self.claimant = Claimant(self.id, token)
         self.lane = Lane(feeds, self.claimant)
         self.on_close: Callable[[str], None] | None = None
         """A stream's, which hears why."""

@@ -175,7 +175,7 @@ def apply(
         return [Value(x) for x in results[:count]], results[count:]
 
     derivative = function.derivative(wrt)
-    forward = derivative.forward
+    forward, function.latest = derivative.forward, [x.type for x in buffers]
     results = forward.run(buffers, device, meter)
     buffers += results
     saved = [buffers[i] for i in derivative.saved]

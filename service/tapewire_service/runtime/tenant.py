@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import asyncio
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 
 from tapewire.errors import Error, Forbidden, InvalidValue, NotFound, ResourceExhausted, quote
+from tapewire_service.runtime.exports import Export
+from tapewire_service.runtime.functions import Function
 from tapewire_service.runtime.memory import Meter
 from tapewire_service.runtime.namespace import Namespace
 from tapewire_service.runtime.placement import Devices
 from tapewire_service.runtime.promise import detached
+from tapewire_service.runtime.serving import Serving
 from tapewire_service.runtime.session import Session
 from tapewire_service.store.tokens import SCOPES, Scope, Token
 
@@ -22,6 +27,7 @@ class Tenant:
         self.token, self.namespace, self.devices = token, namespace, devices
         self.functions, self.shelf = namespace.functions, namespace.shelf
         self.variables, self.feeds = namespace.variables, namespace.feeds
+        self.exports, self.serving = namespace.exports, Serving(lambda: self.using(None))
         self.device = devices.get
         self.meter = Meter(namespace.meter, token.limits)
         """For what no session makes."""
@@ -35,13 +41,22 @@ class Tenant:
         if SCOPES.index(self.token.scope) < SCOPES.index(scope):
             raise Forbidden(f"{action} needs a token of scope {scope}, not {self.token.scope}")
 
+    async def function(self, key: str) -> Function:
+        return self.functions.cached(key) or await asyncio.to_thread(self.functions.get, key)
+
+    async def export(self, name: str) -> Export:
+        place = partial(self.device, None)
+        return self.exports.loaded(name) or await asyncio.to_thread(
+            self.exports.get, name, place, self.meter
+        )
+
     def open_session(self, ttl: float | None) -> Session:
         if self.refusal is not None:
             raise detached(self.refusal)
         if len(self.sessions) >= (limit := self.token.limits.sessions):
             raise ResourceExhausted(f"this token may have {limit} session(s) at once; close one")
         meter = Meter(self.namespace.meter, self.token.limits)
-        session = Session(self.feeds, meter, self.device(None), ttl)
+        session = Session(self.token.name, self.feeds, meter, self.device(None), ttl)
         self.sessions[session.id] = session
         session.device.sessions += 1
         return session

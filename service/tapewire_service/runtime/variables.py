@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any, Literal
@@ -110,6 +110,12 @@ def snapshot(
             return free
 
         return values, Loan(tuple(sorted(claim(patched))) if patched else (), claim)
+
+
+def buffers_now(operands: Mapping[str, Value | Variable]) -> dict[str, Buffer]:
+    """As they are at one moment."""
+    values, _ = snapshot([*operands.values()])
+    return {key: x.buffer for key, x in zip(operands, values, strict=True)}
 
 
 @contextmanager

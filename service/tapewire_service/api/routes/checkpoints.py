@@ -16,6 +16,7 @@ from tapewire_service.api import models, routing
 from tapewire_service.api.operands import Operands
 from tapewire_service.api.routing import Member
 from tapewire_service.runtime import checkpoints
+from tapewire_service.runtime.variables import buffers_now
 from tapewire_service.store import layout
 from tapewire_service.store.files import BLOCK
 
@@ -40,7 +41,7 @@ async def upload_checkpoint(name: Name, request: Request, tenant: Member) -> obj
     if name.endswith(("/save", "/restore", "/load")):
         raise HTTPException(405, headers={"Allow": "POST"})
     with contextlib.ExitStack() as stack:
-        begin = tenant.shelf.draft(name, tenant.token.limits.disk)
+        begin = tenant.shelf.draft("checkpoint", name, tenant.token.limits.disk)
         draft, block = await asyncio.to_thread(stack.enter_context, begin), bytearray()
         await asyncio.to_thread(draft.admit, int(request.headers.get("content-length", 0)))
         async for part in request.stream():
@@ -53,7 +54,7 @@ async def upload_checkpoint(name: Name, request: Request, tenant: Member) -> obj
             draft.write(bytes(block))
             draft.finish()
             layout.verify(draft.path)
-            return tenant.shelf.put_checkpoint(name, draft)
+            return tenant.shelf.put("checkpoint", name, draft)
 
         return await asyncio.to_thread(finish)
 
@@ -61,7 +62,7 @@ async def upload_checkpoint(name: Name, request: Request, tenant: Member) -> obj
 @router.get("/{name:path}", response_class=StreamingResponse, responses=models.FILE_REPLY)
 def download_checkpoint(name: Name, tenant: Member) -> Response:
     """The safetensors file."""
-    file, stored = tenant.shelf.open_checkpoint(name)
+    file, stored = tenant.shelf.open("checkpoint", name)
 
     def blocks() -> Iterator[bytes]:
         with file:
@@ -74,7 +75,7 @@ def download_checkpoint(name: Name, tenant: Member) -> Response:
 
 @router.delete("/{name:path}", status_code=204)
 def delete_checkpoint(name: Name, tenant: Member) -> None:
-    tenant.shelf.delete_checkpoint(name)
+    tenant.shelf.delete("checkpoint", name)
 
 
 @router.post("/{name:path}/save", response_model=models.CheckpointInfo)
@@ -89,7 +90,7 @@ async def save_checkpoint(name: Name, body: models.SaveRequest, tenant: Member) 
 
         def work() -> object:
             values = {check_name(key, "a tensor's name"): make() for key, make in given.items()}
-            return checkpoints.save(tenant.shelf, name, values, session.meter)
+            return checkpoints.save(tenant.shelf, name, buffers_now(values), session.meter)
 
         return await session.lane.run(work)
 

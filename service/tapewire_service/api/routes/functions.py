@@ -12,11 +12,14 @@ from fastapi.responses import JSONResponse
 from pydantic import SkipValidation
 
 from tapewire.errors import InvalidValue, quote
+from tapewire.ir import drawing
 from tapewire.ir.definition import to_dict
 from tapewire.ir.dtypes import is_inexact
+from tapewire.ir.limits import compiling
 from tapewire_service.api import bodies, models, routing
-from tapewire_service.api.operands import Operands, require_session
+from tapewire_service.api.operands import Operands, check_inputs, position, require_session
 from tapewire_service.api.routing import Caller, Member, Timeout
+from tapewire_service.compiler import regions
 from tapewire_service.kernels.table import console
 from tapewire_service.runtime import calls
 from tapewire_service.runtime.functions import Function
@@ -25,14 +28,11 @@ from tapewire_service.runtime.tenant import Tenant
 router = routing.router("functions", "/v1/functions")
 
 
-async def _find(tenant: Tenant, key: str) -> Function:
-    return tenant.functions.cached(key) or await asyncio.to_thread(tenant.functions.get, key)
-
-
-def _position(names: tuple[str, ...], name: str, kind: str) -> int:
-    if name not in names:
-        raise InvalidValue(f"the def has no {kind} {quote(name)}; it has {quote(list(names), 400)}")
-    return names.index(name)
+def _mask(function: Function, wrt: list[str] | None) -> int:
+    graph = function.graph
+    floats = tuple(name for name in graph.inputs if is_inexact(graph.types[name].dtype))
+    chosen = {floats[position(floats, name, "float input")] for name in wrt or floats}
+    return sum(1 << i for i, name in enumerate(graph.inputs) if name in chosen)
 
 
 @router.post("", response_model=models.FunctionInfo)
@@ -67,34 +67,41 @@ async def get_gradient_defs(
     wrt: Annotated[list[str] | None, Query(description="By default, every float input.")] = None,
 ) -> Response:
     """The forward def returns the outputs, then the intermediates that the backward def reads."""
-    function = await _find(tenant, id)
-    graph = function.graph
-    floats = tuple(name for name in graph.inputs if is_inexact(graph.types[name].dtype))
-    chosen = {floats[_position(floats, name, "float input")] for name in wrt or floats}
-    mask = sum(1 << i for i, name in enumerate(graph.inputs) if name in chosen)
+    function = await tenant.function(id)
 
     def derive() -> dict[str, Any]:
-        derivative = function.derivative(mask)
-        backward = derivative.backward(sum(1 << j for j in derivative.split.seeded), mask)
-        return {
-            "forward": to_dict(derivative.forward.definition),
-            "backward": to_dict(backward.definition),
-        }
+        forward, backward = function.gradient_defs(_mask(function, wrt))
+        return {"forward": to_dict(forward.definition), "backward": to_dict(backward.definition)}
 
     return JSONResponse(await asyncio.to_thread(derive))
+
+
+@router.get("/{id}/drawing", response_class=Response, responses=models.DRAWING_REPLY)
+async def get_drawing(id: str, tenant: Caller, backward: bool = False) -> Response:
+    """The def or its backward def. Nodes that fuse into one kernel share a colour and a number."""
+    function = await tenant.function(id)
+
+    def draw() -> str:
+        shown = function.gradient_defs(_mask(function, None))[1] if backward else function
+        sizes = function.bind([*function.latest]) if function.latest else {}
+        with compiling(function.compile_seconds):
+            return drawing.svg(*regions.mark(shown.expanded(), sizes, tenant.devices.first.policy))
+
+    headers = {"Content-Security-Policy": "default-src 'none'"}
+    return Response(await asyncio.to_thread(draw), 200, headers, "image/svg+xml")
 
 
 def _takes(tenant: Tenant, function: Function, given: dict[str, Any]) -> list[calls.Take]:
     """Each feed that the inputs name gives one item."""
     places: dict[str, dict[int, int]] = {}
     picked = set()
-    for position, name in enumerate(function.graph.inputs):
+    for at, name in enumerate(function.graph.inputs):
         match given[name]:
             case {"feed": str(feed), **rest} if not rest:
                 inputs = places.setdefault(feed, {})
-                inputs[position] = len(inputs)
+                inputs[at] = len(inputs)
             case {"feed": str(feed), "index": int(index), **rest} if index >= 0 and not rest:
-                places.setdefault(feed, {})[position] = index
+                places.setdefault(feed, {})[at] = index
                 picked.add(feed)
             case {"feed": _}:
                 raise InvalidValue(f'input {quote(name)} should be {{"feed": name, "index": int}}')
@@ -108,25 +115,22 @@ async def call_function(
     """Run a function. It happens whole, or changes no variable and enqueues nothing."""
     body = body or models.CallRequest()
     require_session(body.session, keep=body.keep, tapes=body.tapes)
-    function = await _find(tenant, id)
+    function = await tenant.function(id)
     graph, is_fed = (
         function.graph,
         any(isinstance(x, dict) and "feed" in x for x in body.inputs.values()),
     )
     if function.updated or body.enqueue or is_fed:
         tenant.require("full", "a call that uses a feed or changes a variable")
-    for name in body.inputs.keys() - graph.inputs:
-        _position(graph.inputs, name, "input")
-    for name in (name for name in graph.inputs if name not in body.inputs):
-        raise InvalidValue(f"the input {quote(name)}, of {graph.types[name]}, is missing")
+    check_inputs({x: graph.types[x] for x in graph.inputs}, body.inputs)
     takes = _takes(tenant, function, body.inputs)
     puts = [
         calls.Put(
-            tenant.feeds.get(x.feed), [_position(graph.outputs, y, "output") for y in x.outputs]
+            tenant.feeds.get(x.feed), [position(graph.outputs, y, "output") for y in x.outputs]
         )
         for x in body.enqueue
     ]
-    fed = {position for take in takes for position in take.inputs}
+    fed = {at for take in takes for at in take.inputs}
 
     with tenant.using(body.session) as session:
         operands = Operands(tenant, session)

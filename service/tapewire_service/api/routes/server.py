@@ -61,6 +61,11 @@ async def list_devices(runtime: Server) -> object:
     return {"devices": _devices(runtime)}
 
 
+@router.get("/v1/devices/history", response_model=models.DeviceHistory)
+async def get_device_history(runtime: Server) -> object:
+    return {"used_bytes": {name: [*x] for name, x in runtime.devices.history.items()}}
+
+
 @router.get("/v1/status", response_model=models.ServerStatus)
 async def get_status(request: Request, runtime: Server, tenant: Caller) -> object:
     """The server, this token, and what its namespace holds; for an admin, what each holds."""

@@ -9,15 +9,15 @@ from typing import Any
 
 from tapewire.errors import Error, InvalidValue
 from tapewire.ir import parallel
-from tapewire.ir.graph import check_name
 from tapewire.ir.limits import running
 from tapewire.wire import commands as c
-from tapewire.wire.replies import Done, Printed
+from tapewire.wire.replies import Done, Printed, Timed
+from tapewire_service.api.stream import storage
 from tapewire_service.api.stream.feeds import FeedCommands
 from tapewire_service.api.stream.outbox import Outbox
 from tapewire_service.api.stream.tensors import look_up, resolve, types_on
 from tapewire_service.kernels.table import console
-from tapewire_service.runtime import backward, calls, checkpoints
+from tapewire_service.runtime import backward, calls
 from tapewire_service.runtime.feeding import seconds
 from tapewire_service.runtime.functions import Function
 from tapewire_service.runtime.lane import Job
@@ -25,10 +25,10 @@ from tapewire_service.runtime.promise import Promise, detached
 from tapewire_service.runtime.session import Session, check_handle, expect, operand_of, value_of
 from tapewire_service.runtime.tapes import Tape, Value, pack, unpack
 from tapewire_service.runtime.tenant import Tenant
+from tapewire_service.runtime.timings import Timings
 from tapewire_service.runtime.variables import Variable, snapshot
 
 Work = Callable[[], Sequence[Any]]
-_LONG = (c.Save, c.Restore, c.Load)  # like calls, these can be cancelled
 
 
 class LaneCommands:
@@ -42,7 +42,7 @@ class LaneCommands:
         feeds: FeedCommands,
     ) -> None:
         self._tenant, self._session, self._outbox = tenant, session, outbox
-        self._feeds = feeds
+        self._feeds, self._is_profiled = feeds, False
         preparers: dict[type, Callable[[int, Any], Work]] = {
             c.Register: self._register,
             c.Call: self._call,
@@ -53,22 +53,20 @@ class LaneCommands:
             c.Unpack: self._regroup,
             c.OpenVariable: self._open_variable,
             c.DeleteVariable: self._delete_variable,
-            c.Save: self._save,
-            c.Restore: self._restore,
-            c.Load: self._load,
-            c.DeleteCheckpoint: self._delete_checkpoint,
+            **dict.fromkeys(storage.WORK, self._store),
             c.Sync: self._sync,
             c.Stats: self._stats,
         }
         self.handlers: dict[type, Callable[[int, Any], None]] = {
             kind: partial(self._submit, prepare) for kind, prepare in preparers.items()
         }
-        self.handlers[c.Call] = self._call_or_submit
+        self.handlers |= {c.Call: self._call_or_submit, c.Profile: self._profile}
 
     def _call_or_submit(self, number: int, command: c.Call) -> None:
         is_plain = not (command.tapes or command.takes or command.puts or command.reply)
         try:
-            if is_plain and self._session.lane.is_idle() and self._call_at_once(command):
+            is_free = is_plain and not self._is_profiled and self._session.lane.is_idle()
+            if is_free and self._call_at_once(command):
                 return
         except (Error, MemoryError):
             pass  # it has changed nothing, and fails again in the lane, which reports it
@@ -106,6 +104,8 @@ class LaneCommands:
                     check_handle(name)
         except Exception as exception:
             work = partial(_raise, detached(exception))
+        if computes and self._is_profiled:
+            work = partial(self._timed, number, work)
         for name, promise in zip(names, results, strict=True):
             promise.is_state = type(command) in (c.OpenTape, c.OpenVariable)
             if name is not None and not name.startswith("_"):
@@ -114,9 +114,14 @@ class LaneCommands:
             results.append(Promise())
             self._feeds.note_call(command, results[-1])
         job = Job(
-            work, results, partial(self._outbox.fail, number), computes or type(command) in _LONG
+            work,
+            results,
+            partial(self._outbox.fail, number),
+            computes or type(command) in storage.WORK,
         )
-        is_awaited = type(command) is c.Call and (command.puts or command.reply)
+        is_awaited = self._is_profiled or (
+            type(command) is c.Call and (command.puts or command.reply)
+        )
         job.may_trail = computes and not is_awaited and self._session.meter.limits.seconds is None
         job.follow(needs, may_overtake=not uses_feeds)
         self._session.lane.submit(job)
@@ -158,6 +163,7 @@ class LaneCommands:
             vars(console)["write"] = self._print
             outputs = calls.run(call, session)
             if command.reply:
+                self._report_timings(number)
                 self._outbox.put(Done(number, [x.buffer.type.to_json()["shape"] for x in outputs]))
             return [*outputs, None]
 
@@ -257,39 +263,27 @@ class LaneCommands:
 
         return run
 
-    def _save(self, number: int, command: c.Save) -> Work:
-        name, session = check_name(command.name, "a checkpoint's name"), self._session
-        promises = {key: session.find(handle) for key, handle in command.handles.items()}
-
-        def work() -> object:
-            operands = {key: operand_of(x.get()) for key, x in promises.items()}
-            return checkpoints.save(self._tenant.shelf, name, operands, session.meter)
-
+    def _store(self, number: int, command: Any) -> Work:
+        work = storage.WORK[type(command)](self._tenant, self._session, command)
         return self._replying(number, work)
 
-    def _restore(self, number: int, command: c.Restore) -> Work:
-        session = self._session
-        promises = {key: session.find(handle) for key, handle in command.handles.items()}
+    def _profile(self, number: int, command: c.Profile) -> None:
+        self._is_profiled = command.is_on
 
-        def work() -> None:
-            targets = {key: expect(x.get(), Variable) for key, x in promises.items()}
-            checkpoints.restore(self._tenant.shelf, command.name, targets, session.meter)
+    def _timed(self, number: int, work: Work) -> Sequence[Any]:
+        meter = self._session.meter
+        outer, meter.timings = meter.timings, Timings()
+        try:
+            return work()
+        finally:
+            self._report_timings(number)
+            meter.timings = outer
 
-        return self._replying(number, work)
-
-    def _load(self, number: int, command: c.Load) -> Work:
-        session, device = self._session, self._tenant.device(command.device)
-
-        def work() -> object:
-            found = checkpoints.load(self._tenant.shelf, command.name, device, session.meter)
-            return {
-                k: {"handle": session.keep(x), **x.buffer.type.to_json()} for k, x in found.items()
-            }
-
-        return self._replying(number, work)
-
-    def _delete_checkpoint(self, number: int, command: c.DeleteCheckpoint) -> Work:
-        return self._replying(number, partial(self._tenant.shelf.delete_checkpoint, command.name))
+    def _report_timings(self, number: int) -> None:
+        """It must come before the command's reply."""
+        timings, self._session.meter.timings = self._session.meter.timings, None
+        if timings is not None:
+            self._outbox.put(Timed(number, timings.rows(), timings.compiling))
 
     def _sync(self, number: int, command: c.Sync) -> Work:
         if command.closing:
@@ -325,6 +319,8 @@ def _handles_used(command: Any) -> Sequence[object]:
         return [command.tape, *command.handles]
     if type(command) is c.Save or type(command) is c.Restore:
         return [*command.handles.values()]
+    if type(command) is c.Export:
+        return [command.function, *command.frozen.values()]
     if type(command) is c.OpenVariable:
         return [command.value]
     return [command.handle] if type(command) is c.DeleteVariable else []

@@ -8,9 +8,10 @@ from collections.abc import Callable
 from typing import Any
 
 from tapewire.errors import InvalidValue, quote
+from tapewire.lru import Lru
 from tapewire.wire import commands as c
 from tapewire.wire import frames, websocket
-from tapewire.wire.replies import Ack, Received, Welcome
+from tapewire.wire.replies import Ack, Received, Waiting, Welcome
 from tapewire_service.api.stream.feeds import FeedCommands
 from tapewire_service.api.stream.lane import LaneCommands
 from tapewire_service.api.stream.link import Link
@@ -21,6 +22,7 @@ from tapewire_service.runtime.promise import detached
 from tapewire_service.runtime.tenant import Tenant
 
 _MAX_BACKLOG = 1 << 18  # jobs in the lane; a client that keeps to its window has far fewer
+LONG_WAIT = 15.0  # seconds on a feed, after which the client hears of it, once
 _PATIENCE = 10  # leases, for a client that is connected but silent, as under a debugger
 
 
@@ -42,6 +44,7 @@ class Stream:
             c.Cancel: self._cancel,
             c.List: self._list,
         }
+        self._mentioned: Lru[str, Waiting] = Lru(1024)
         self._next = 0  # the number of the next command
         self._unconfirmed = 0  # bytes of the client's frames
         self._credit = self._marked = 0  # the cost of all commands, and of those with an Ack due
@@ -80,10 +83,21 @@ class Stream:
             heard_at = time.monotonic()
             if self._outbox.has_room():
                 self._outbox.put(Received(self._next))
+                self._mention_waits()
         elif time.monotonic() - heard_at > _PATIENCE * self._lease:
             self._tenant.close_session(self.session, "its client was silent for too long")
         pause, loop = frames.heartbeat(self._lease), asyncio.get_running_loop()
         loop.call_later(pause, self._beat, link, link.heard, heard_at)
+
+    def _mention_waits(self) -> None:
+        for claim in self.session.claimant.waiting.copy():
+            if (waited := time.monotonic() - claim.since) > LONG_WAIT:
+                for feed in claim.blocking():
+                    if self._mentioned.get(feed.name) is None:
+                        wants = "items" if feed in claim.takes else "room"
+                        self._outbox.put(
+                            self._mentioned.put(feed.name, Waiting(feed.name, wants, waited))
+                        )
 
     def _receive(self, frame: memoryview) -> None:
         """Raises only if the peer has broken the protocol."""
@@ -143,6 +157,7 @@ class Stream:
             "functions": lambda: [x["id"] for x in tenant.functions.summaries()],
             "variables": lambda: [*tenant.variables.all()],
             "feeds": lambda: [feed.name for feed in tenant.feeds.all()],
+            "exports": lambda: [*tenant.shelf.exports()],
             "checkpoints": lambda: [x["name"] for x in tenant.shelf.checkpoints()],
         }
         if command.kind not in kinds:

@@ -19,7 +19,7 @@ from tapewire_service.devices.base import Device
 from tapewire_service.devices.ray.device import RemoteDevice
 from tapewire_service.devices.ray.link import Link, keys
 from tapewire_service.devices.ray.mail import lost
-from tapewire_service.devices.ray.worker import Worker
+from tapewire_service.devices.ray.worker import Facts, Worker
 
 log = logging.getLogger(__name__)
 _PERIOD, _RETRY, _STARTING = 0.5, 5.0, 120.0  # seconds
@@ -99,13 +99,13 @@ class Cluster:
         link = self._links[post] = Link(key, name, actor)
         self._asked[link] = link.send("describe")
 
-    def _admit(self, post: _Post, link: Link, description: str, kernels: str, memory: int) -> None:
-        facts = f"{description} at {post.address}", kernels, memory
+    def _admit(self, post: _Post, link: Link, facts: Facts) -> None:
+        facts = facts._replace(description=f"{facts.description} at {post.address}")
         if link.name in self._named:
-            self._named[link.name].adopt(link, *facts)
-            log.info("Device %s is back: %s", link.name, facts[0])
+            self._named[link.name].adopt(link, facts)
+            log.info("Device %s is back: %s", link.name, facts.description)
         else:
-            self._on_new(self._named.setdefault(link.name, RemoteDevice(link, *facts)))
+            self._on_new(self._named.setdefault(link.name, RemoteDevice(link, facts)))
 
     def _drop(self, post: _Post) -> None:
         link = self._links.pop(post)
@@ -129,7 +129,7 @@ class Cluster:
                 self._drop(post)
             elif outcome is not None:
                 if self._is_starting(link):
-                    self._admit(post, link, *outcome.value)
+                    self._admit(post, link, outcome.value)
                 with contextlib.suppress(Unavailable):
                     self._asked[link] = link.send("nothing")
         self._not_before = {x: t for x, t in self._not_before.items() if t > time.monotonic()}

@@ -20,7 +20,7 @@ from tapewire_service.compiler.supervisor import Supervisor
 from tapewire_service.devices.base import Device, Run
 from tapewire_service.devices.ray.link import Flight, Held, Link, catch_up, keys, lane_key
 from tapewire_service.devices.ray.mail import lost
-from tapewire_service.devices.ray.worker import Call
+from tapewire_service.devices.ray.worker import Call, Facts
 
 
 class RemoteArray:
@@ -66,13 +66,13 @@ class _Compiled:
 
 
 class RemoteDevice(Device):
-    def __init__(self, link: Link, description: str, kernels: str, memory_bytes: int) -> None:
-        super().__init__(memory_bytes, places=1 << 20)  # calls take turns on the worker
+    def __init__(self, link: Link, facts: Facts) -> None:
+        super().__init__(facts.memory_bytes, places=1 << 20)  # calls take turns on the worker
         self.name = link.name
-        self.adopt(link, description, kernels, memory_bytes)
+        self.adopt(link, facts)
 
-    def adopt(self, link: Link, description: str, kernels: str, memory_bytes: int) -> None:
-        self.description, self.kernels, self.memory_bytes = description, kernels, memory_bytes
+    def adopt(self, link: Link, facts: Facts) -> None:
+        self.description, self.kernels, self.memory_bytes, self.policy = facts
         self.link, self.fault = link, None
 
     def compile(
@@ -111,7 +111,8 @@ class RemoteDevice(Device):
         ]
         for link, plan, run, outputs in zip(links, plans, runs, held, strict=True):
             ins, outs = [x.key for x in run.arrays], [x.key for x in outputs]
-            call = Call(key, lane_key(), plan.key, ins, outs, updated, run.supervisor.room(), team)
+            room, is_timed = run.supervisor.room(), run.supervisor.stopwatch is not None
+            call = Call(key, lane_key(), plan.key, ins, outs, updated, room, team, is_timed)
             sent.append((link, link.send("run", *call)))
         flight = Flight(key, sent, causes)
         shapes: list[Any] = [[x.shape for x in run.plan.output_types] for run in runs]
@@ -120,6 +121,9 @@ class RemoteDevice(Device):
         else:
             catch_up(0)
             shapes = [x.value for x in flight.result(check)]
+            for run, outcome in zip(runs, flight.outcomes, strict=True):
+                if run.supervisor.stopwatch is not None:
+                    run.supervisor.stopwatch.seconds.update(outcome.seconds)
         results = []
         for run, outputs, sizes in zip(runs, held, shapes, strict=True):
             run.supervisor.is_final = True

@@ -22,6 +22,8 @@ from tapewire.ir.graph import Graph
 from tapewire.ir.limits import compiling, running
 from tapewire.ir.types import TensorType
 from tapewire_service.compiler.plan import Plan
+from tapewire_service.compiler.policy import Policy
+from tapewire_service.compiler.stopwatch import Stopwatch
 from tapewire_service.compiler.supervisor import Supervisor
 from tapewire_service.devices import discovery, heap
 from tapewire_service.devices.ray.mail import Mail
@@ -43,12 +45,21 @@ class Call(NamedTuple):
     updated: Sequence[int]  # if it fails, the last outputs are these inputs
     room: int  # bytes, for what the plan could not foresee
     team: list[int]  # the workers of a parallel call
+    is_timed: bool
+
+
+class Facts(NamedTuple):
+    description: str
+    kernels: str
+    memory_bytes: int
+    policy: Policy
 
 
 class Outcome(NamedTuple):
     value: Any = None
     error: Error | None = None
     printed: str = ""
+    seconds: Mapping[int, float] = {}  # by node
 
 
 def _as_error(exception: Exception) -> Error:
@@ -137,8 +148,9 @@ class Worker:
 
     # The actions.
 
-    def _describe(self) -> tuple[str, str, int]:
-        return self._device.description, self._device.kernels, self._device.memory_bytes
+    def _describe(self) -> Facts:
+        device = self._device
+        return Facts(device.description, device.kernels, device.memory_bytes, device.policy)
 
     def _nothing(self) -> None:
         """It carries releases, and shows that the worker is alive."""
@@ -225,12 +237,13 @@ class Worker:
         results: list[Slot],
     ) -> Outcome:
         printed, error = deque[str](maxlen=10_000), None
+        watch = Stopwatch(self._device.synchronize) if call.is_timed else None
         member = Member(self._device, self._mail, call.key, call.team) if call.team else None
         try:
             if earlier is not None:
                 await earlier
             plan, *arrays = await _values(operands)
-            work = partial(self._execute, call, plan, arrays, member, printed.append)
+            work = partial(self._execute, call, plan, arrays, member, printed.append, watch)
             is_brief = plan.is_brief and self._device.is_host and not member
             values = [*(work() if is_brief else await self._aside(work))]
         except Exception as exception:
@@ -244,10 +257,17 @@ class Worker:
         del self._stopped[call.key]
         if self._lanes[call.lane] is asyncio.current_task():
             del self._lanes[call.lane]
-        return Outcome(None if error else [x.shape for x in values], error, "".join(printed))
+        shapes = None if error else [x.shape for x in values]
+        return Outcome(shapes, error, "".join(printed), dict(watch.seconds) if watch else {})
 
     def _execute(
-        self, call: Call, plan: Plan, arrays: Sequence[Any], member: Member | None, write: Any
+        self,
+        call: Call,
+        plan: Plan,
+        arrays: Sequence[Any],
+        member: Member | None,
+        write: Any,
+        watch: Stopwatch | None,
     ) -> Sequence[Any]:
         device = self._device
         turn_ends = float("inf") if plan.is_brief else device.turns.take(call.key)
@@ -265,8 +285,9 @@ class Worker:
 
         vars(console)["write"], vars(running)["check"] = write, partial(self._check, call.key)
         vars(team).update({"meet": member.meet} if member else {})
+        (supervisor := Supervisor(check, admit)).stopwatch = watch
         try:
-            results = device.run(plan, arrays, Supervisor(check, admit))
+            results = device.run(plan, arrays, supervisor)
             if member:
                 member.meet(END, None)
             return results

@@ -1,0 +1,95 @@
+"""A call that the server has recorded, and the derivatives of any order that follow from it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tapewire import tree
+from tapewire.core.context import placed
+from tapewire.core.tensor import Tensor
+from tapewire.errors import InvalidType
+from tapewire.ir.dtypes import HostArray, is_inexact
+from tapewire.ops.creation import asarray
+from tapewire.tape import GradientTape
+from tapewire.tape.gradient_tape import as_of_now
+from tapewire.tracing.function import Function
+
+
+def traced(f: Callable[..., Any]) -> Function:
+    return f if isinstance(f, Function) else Function(f)
+
+
+class Arguments:
+    """A call's arguments, of which `arrays` are the framework's."""
+
+    def __init__(self, args: Any, kwargs: Any, kind: Any) -> None:
+        leaves, self._structure = tree.flatten((args, kwargs))
+        self._places = [i for i, x in enumerate(leaves) if isinstance(x, kind)]
+        self.arrays = [leaves[i] for i in self._places]
+        self._others = [None if isinstance(x, kind) else x for x in leaves]
+
+    def apply(self, f: Callable[..., Any], arrays: Sequence[Any]) -> Any:
+        """Call `f` with these in their place."""
+        given = dict(zip(self._places, arrays, strict=True))
+        leaves = [given.get(i, x) for i, x in enumerate(self._others)]
+        args, kwargs = tree.unflatten(self._structure, leaves)
+        return f(*args, **kwargs)
+
+
+class Record(NamedTuple):
+    """The server keeps the intermediates for as long as this lasts."""
+
+    tape: GradientTape
+    sources: Sequence[Tensor]
+    targets: Sequence[Tensor]
+
+    @classmethod
+    def of(
+        cls, f: Callable[[list[Tensor]], Any], arrays: Sequence[HostArray], watched: Sequence[bool]
+    ) -> tuple[Record, tree.Structure]:
+        """Also gives the structure of the result. With nothing watched, nothing is kept."""
+        tape, sources = GradientTape(persistent=True), [*map(asarray, arrays)]
+        given = [*map(as_of_now, sources)]
+        with tape if any(watched) else nullcontext():
+            tape.watch([x for x, is_watched in zip(sources, watched, strict=True) if is_watched])
+            targets, structure = tree.flatten(f(given))
+        if any(x._own() is not y._own() for x, y in zip(given, sources, strict=True)):
+            raise InvalidType("a wrapped function cannot change its arguments; work on a .copy()")
+        return cls(tape, sources, [*map(asarray, targets)]), structure
+
+    def _gradient(
+        self, targets: Sequence[Tensor], seeds: Sequence[Any], sources: Sequence[Tensor]
+    ) -> list[Tensor]:
+        pairs = [(y, g) for y, g in zip(targets, seeds, strict=True) if is_inexact(y.dtype)]
+        ys, gs = [y for y, _ in pairs], [g for _, g in pairs]
+        found: list[Tensor] = self.tape.gradient(ys, [*sources], gs, "zero")
+        return found
+
+    def _watching(self, arrays: Sequence[HostArray], models: Sequence[Tensor]) -> list[Tensor]:
+        tensors = [asarray(x, model.dtype) for x, model in zip(arrays, models, strict=True)]
+        self.tape.watch(tensors)
+        return tensors
+
+    def pull(
+        self, cotangents: Sequence[HostArray], wanted: Sequence[int], is_recorded: bool
+    ) -> Record:
+        """The gradients of the `wanted` sources. Its sources are these, and then the cotangents."""
+        with placed(self.targets[0].device), self.tape if is_recorded else nullcontext():
+            seeds = self._watching(cotangents, self.targets)
+            found = self._gradient(self.targets, seeds, [self.sources[i] for i in wanted])
+        return Record(self.tape, [*self.sources, *seeds], found)
+
+    def push(
+        self, tangents: Sequence[HostArray], given: Sequence[int], is_recorded: bool
+    ) -> Record:
+        """The targets' tangents, from those of the `given` sources: the pullback's own pullback."""
+        zeros = [np.zeros(x.shape, x.dtype) for x in self.targets]
+        back = self.pull(zeros, given, True)
+        with placed(self.targets[0].device), self.tape if is_recorded else nullcontext():
+            seeds = self._watching(tangents, back.targets)
+            found = self._gradient(back.targets, seeds, back.sources[len(self.sources) :])
+        return Record(self.tape, [*self.sources, *seeds], found)

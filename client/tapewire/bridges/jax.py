@@ -1,0 +1,169 @@
+"""Remote functions in JAX.
+
+One primitive stands for the call and for each of its derivatives. Its first result is a ticket for
+the server's record, which a derivative takes with all of that call's operands.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from tapewire import tree
+from tapewire.bridges._record import Arguments, Record, traced
+from tapewire.core import reading
+from tapewire.core.specs import TensorSpec
+from tapewire.errors import InvalidValue
+from tapewire.ir.dtypes import HostArray, is_inexact
+from tapewire.ir.types import TensorType
+from tapewire.lru import Lru
+
+__all__ = ["wrap"]
+
+_TICKET = TensorType(np.dtype(np.int32), (1,))
+_numbers = itertools.count(1)
+_held: dict[int, Record] = {}  # for as long as their tickets last
+_unclaimed: Lru[int, Record] = Lru(256)  # compiled code's tickets cannot be watched
+
+
+@dataclass(frozen=True)
+class _Op:
+    """A call of `f`; or, with a `parent`, a derivative of that at the sources `positions`."""
+
+    f: Callable[..., Any]
+    is_pure: bool
+    sources: tuple[TensorType, ...]
+    targets: tuple[TensorType, ...]
+    parent: _Op | None = None
+    positions: tuple[int, ...] = ()
+    is_push: bool = False
+    is_recorded: bool = False
+
+    @property
+    def depth(self) -> int:
+        """Its operands are so many tickets, the latest first, and then the sources."""
+        return 0 if self.parent is None else 1 + self.parent.depth
+
+    def derivative(self, positions: tuple[int, ...], is_push: bool) -> _Op:
+        ends = [tuple(self.sources[i] for i in positions), self.targets]
+        seeds, targets = ends if is_push else ends[::-1]
+        return _Op(self.f, self.is_pure, self.sources + seeds, targets, self, positions, is_push)
+
+    def record(self, operands: Sequence[HostArray]) -> Record:
+        if (parent := self.parent) is None:
+            return Record.of(self.f, operands, [self.is_recorded] * len(operands))[0]
+        stop, key = self.depth + len(parent.sources), int(operands[0][0])
+        find = _unclaimed.get if self.is_recorded else _unclaimed.pop
+        if (record := _held.get(key) or find(key)) is None:
+            if not self.is_pure:
+                raise InvalidValue(
+                    "the server's tape for this call has been dropped, and a function with state "
+                    "cannot be run again; differentiate it outside jax.jit"
+                )
+            record = parent.record(operands[1:stop])
+        derive = record.push if self.is_push else record.pull
+        return derive(operands[stop:], self.positions, self.is_recorded)
+
+    def run(self, keep: Callable[[int, Record], object], *operands: Any) -> list[HostArray]:
+        record, key = self.record([*map(np.asarray, operands)]), next(_numbers) % 2**31
+        if self.is_recorded:
+            keep(key, record)
+        values = zip(reading.numpy(record.targets), self.targets, strict=True)
+        return [np.array([key], np.int32), *(x.astype(t.dtype, copy=False) for x, t in values)]
+
+
+_primitive = Primitive("tapewire")
+_primitive.multiple_results = True
+
+
+def _eagerly(*operands: Any, op: _Op) -> list[jax.Array]:
+    key, *values = op.run(_held.__setitem__, *operands)
+    weakref.finalize(ticket := jnp.asarray(key), _held.pop, int(key[0]), None)
+    return [ticket, *map(jnp.asarray, values)]
+
+
+def _types(*operands: Any, op: _Op) -> list[Any]:
+    return [jax.core.ShapedArray(x.sizes, x.dtype) for x in (_TICKET, *op.targets)]
+
+
+def _compiled(*operands: Any, op: _Op) -> Any:
+    types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in _types(op=op)]
+    return jax.pure_callback(functools.partial(op.run, _unclaimed.put), types, *operands)
+
+
+def _bind(op: _Op, *operands: Any) -> list[Any]:
+    return [*_primitive.bind(*operands, op=op)]
+
+
+def _jvp(primals: Sequence[Any], tangents: Sequence[Any], op: _Op) -> tuple[list[Any], list[Any]]:
+    op, tangents = replace(op, is_recorded=True), tangents[op.depth :]
+    given = tuple(i for i, x in enumerate(tangents) if type(x) is not ad.Zero)
+    results = _bind(op, *primals)
+    found = _bind(op.derivative(given, True), results[0], *primals, *(tangents[i] for i in given))
+    zeros = [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in results]
+    return results, [t if is_inexact(t.dtype) else z for t, z in zip(found, zeros, strict=True)]
+
+
+def _transpose(cotangents: Sequence[Any], *operands: Any, op: _Op) -> list[Any]:
+    """JAX's transpose has no conjugate, and Tapewire's gradient does."""
+    assert op.parent is not None
+    stop = op.depth + len(op.parent.sources)
+    seeds = [
+        jnp.zeros(x.sizes, x.dtype)
+        if type(g) is ad.Zero or not is_inexact(x.dtype)
+        else jnp.conj(g)
+        for g, x in zip(cotangents[1:], op.targets, strict=True)
+    ]
+    found = _bind(op.parent.derivative(op.positions, not op.is_push), *operands[:stop], *seeds)
+    pairs = zip(operands[stop:], found[1:], strict=True)
+    return [*[None] * stop, *(jnp.conj(g) if ad.is_undefined_primal(x) else None for x, g in pairs)]
+
+
+def _batch(operands: Sequence[Any], axes: Sequence[Any], op: _Op) -> tuple[Any, list[int]]:
+    """One call for each element."""
+    mapped = {i: jnp.moveaxis(operands[i], x, 0) for i, x in enumerate(axes) if x is not None}
+    results = jax.lax.map(
+        lambda row: _bind(op, *[row.get(i, x) for i, x in enumerate(operands)]), mapped
+    )
+    return results, [0] * len(results)
+
+
+_primitive.def_impl(_eagerly)
+_primitive.def_abstract_eval(_types)
+mlir.register_lowering(_primitive, mlir.lower_fun(_compiled, multiple_results=True))
+ad.primitive_jvps[_primitive] = _jvp
+ad.primitive_transposes[_primitive] = _transpose
+batching.primitive_batchers[_primitive] = _batch
+
+
+def wrap(f: Callable[..., Any]) -> Callable[..., Any]:
+    """`f`, traced and run on the server, as a function of JAX arrays that JAX can transform.
+
+    Arguments and results may be trees. Derivatives use the server's tape, which lasts as long as
+    the pullback does, or under `jax.jit` until the backward pass.
+    """
+    function = traced(f)
+
+    @functools.wraps(f, updated=())
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        arguments = Arguments(args, kwargs, jax.Array | np.ndarray | np.inexact)
+        arrays = [*map(jnp.asarray, arguments.arrays)]
+        trace = arguments.apply(function.trace, [TensorSpec(x.shape, x.dtype) for x in arrays])
+        sources = tuple(TensorType(x.dtype, x.shape) for x in arrays)
+        structure, types, is_pure = trace._result(sources)
+        targets = tuple(x._replace(dtype=jax.dtypes.canonicalize_dtype(x.dtype)) for x in types)
+        arguments.arrays = []  # they may be tracers, which must not outlast their trace
+        op = _Op(functools.partial(arguments.apply, function), is_pure, sources, targets)
+        return tree.unflatten(structure, _bind(op, *arrays)[1:])
+
+    return wrapped

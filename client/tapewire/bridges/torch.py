@@ -1,0 +1,84 @@
+"""Remote functions in PyTorch."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from tapewire import tree
+from tapewire.bridges._record import Arguments, Record, traced
+from tapewire.core import reading
+from tapewire.core.values import host_array
+from tapewire.errors import InvalidValue
+from tapewire.ir.dtypes import BFLOAT16, HostArray
+
+__all__ = ["wrap"]
+
+
+def _arrays(tensors: Sequence[torch.Tensor]) -> list[HostArray]:
+    return [host_array(x.detach().cpu()) for x in tensors]
+
+
+def _tensor(array: HostArray) -> torch.Tensor:
+    if array.dtype == BFLOAT16:
+        return torch.from_numpy(array.view("int16")).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+class _Remote(torch.autograd.Function):
+    """`run` makes a record, whose sources are the inputs. A backward pass is one of these too."""
+
+    @staticmethod
+    def forward(ctx: Any, run: Callable[[], Record], *inputs: torch.Tensor) -> Any:
+        record, device = run(), inputs[0].device if inputs else "cpu"
+        outputs = tuple(_tensor(x).to(device) for x in reading.numpy(record.targets))
+        # As a saved tensor's, the record goes when PyTorch frees the graph, not only the result.
+        vars(holder := torch.empty(0))["record"] = record
+        ctx.save_for_backward(holder, *inputs)
+        ctx.mark_non_differentiable(
+            *[x for x in outputs if not (x.is_floating_point() or x.is_complex())]
+        )
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: torch.Tensor) -> Any:
+        holder, *inputs = ctx.saved_tensors
+        if (record := vars(holder).get("record")) is None:
+            raise InvalidValue(
+                "a saved-tensor hook has dropped the server's tape; use tw.checkpoint"
+            )
+        wanted = [i for i, is_needed in enumerate(ctx.needs_input_grad[1:]) if is_needed]
+        run = functools.partial(record.pull, _arrays(cotangents), wanted, torch.is_grad_enabled())
+        found = dict(zip(wanted, _apply(run, *inputs, *cotangents), strict=True))
+        return None, *[found[i].to(x.device) if i in found else None for i, x in enumerate(inputs)]
+
+
+_apply: Callable[..., tuple[torch.Tensor, ...]] = _Remote.apply
+
+
+def wrap(f: Callable[..., Any]) -> Callable[..., Any]:
+    """`f`, traced and run on the server, as a differentiable function of torch tensors.
+
+    Arguments and results may be trees. The backward pass uses the server's tape, which lasts as
+    long as the local graph does.
+    """
+    function = traced(f)
+
+    @functools.wraps(f, updated=())
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        arguments, structures = Arguments(args, kwargs, torch.Tensor), []
+        watched = [x.requires_grad and torch.is_grad_enabled() for x in arguments.arrays]
+
+        def run() -> Record:
+            call = functools.partial(arguments.apply, function)
+            record, structure = Record.of(call, _arrays(arguments.arrays), watched)
+            structures.append(structure)
+            return record
+
+        outputs = _apply(run, *arguments.arrays)
+        return tree.unflatten(structures[0], outputs)
+
+    return wrapped

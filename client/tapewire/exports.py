@@ -1,0 +1,75 @@
+"""Freezing a function on the server, for anyone in the namespace to call over HTTP."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from tapewire.core.context import refuse_in_trace
+from tapewire.core.placement import choose_device, choose_session
+from tapewire.core.program import Program, upload
+from tapewire.core.tensor import Tensor
+from tapewire.core.values import Remote, host_array
+from tapewire.errors import InvalidType, InvalidValue, quote
+from tapewire.ir.graph import check_name
+from tapewire.tracing.function import Function
+from tapewire.wire import commands as c
+
+
+def _check(program: Program) -> None:
+    faults = {
+        "uses a feed": program.takes or program.puts,
+        "changes a variable, or draws random numbers": program.definition._updates,
+        "changes an array in place that it did not make": program.writes,
+        "prints": program.kept > sum(x.kind == "output" for x in program.results),
+        "returns something that is not an array": any(x.kind != "output" for x in program.results),
+        "returns nothing": not program.results,
+    }
+    for fault in (text for text, is_so in faults.items() if is_so):
+        raise InvalidValue(f"an export only maps tensors to tensors, and this function {fault}")
+
+
+def export(
+    name: str,
+    f: Callable[..., Any],
+    *specs: Any,
+    max_batch_size: int | None = None,
+    max_delay_ms: float = 1.0,
+) -> None:
+    """Freeze `f`, with its captures and variables as they are now. Returns once it is durable.
+
+    `specs` are as for `f.trace`. It is called at `/v1/exports/{name}/call`, and as a model of the
+    Open Inference Protocol. An export of that name is replaced between one request and the next.
+
+    With `max_batch_size`, requests are merged along their leading dim, up to so many rows. The
+    first waits at most `max_delay_ms` for others. A function that would mix rows is refused.
+    """
+    refuse_in_trace("export a function", "do that between calls")
+    check_name(name, "an export's name")
+    try:
+        limit = (
+            None if max_batch_size is None else min(max(operator.index(max_batch_size), -1), 2**31)
+        )
+        delay = float(max_delay_ms)
+    except (TypeError, ValueError):
+        given = quote((max_batch_size, max_delay_ms))
+        raise InvalidType(
+            f"max_batch_size is an int, and max_delay_ms a number, not {given}"
+        ) from None
+    traced = (f if isinstance(f, Function) else Function(f)).trace(*specs)
+    program, leaves = traced._entry.program, traced._leaves
+    _check(program)
+    values = {}
+    for key, (kind, what, _) in zip(program.definition._graph.inputs, program.sources, strict=True):
+        x = leaves[what] if kind == "argument" else what
+        if kind != "argument" or x is not None:
+            values[key] = x._remote() if isinstance(x, Tensor) else host_array(x)
+    session = choose_session([*values.values()])
+    device = choose_device([*values.values()], session)
+    held = {
+        k: x if isinstance(x, Remote) else upload(x, session, device) for k, x in values.items()
+    }
+    session.sync()  # a failed update must not be served
+    function, frozen = session._register(program.definition), {k: x.name for k, x in held.items()}
+    session._channel.ask(c.Export(name, function.name, frozen, device, limit, delay), program.sites)

@@ -1,0 +1,64 @@
+"""A def as text for people."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from tapewire.ir.control import graphs_of
+from tapewire.ir.definition import Definition
+from tapewire.ir.graph import Graph, Node
+from tapewire.ir.literal import Constant
+from tapewire.ir.ops import DEFAULTS
+
+
+def _attr(value: Any) -> str:
+    if isinstance(value, Constant):
+        return " ".join(np.array2string(value.array(), threshold=6, edgeitems=2).split())
+    return repr(value) if isinstance(value, str) else str(value)
+
+
+def literals(graph: Graph) -> dict[str, str]:
+    """The text of each value that is one number everywhere. Such a value needs no line."""
+    found: dict[str, str] = {}
+    for node in graph.nodes:
+        if node.op == "constant" and not node.attrs["value"].type.shape:
+            found[node.outputs[0]] = str(node.attrs["value"].array()[()])
+        elif node.op == "broadcast" and node.inputs[0] in found:
+            found[node.outputs[0]] = found[node.inputs[0]]
+    return {name: text for name, text in found.items() if name not in graph.outputs}
+
+
+def settings(node: Node) -> list[str]:
+    """Its attrs, but for graphs, defaults, and those that its type shows."""
+    hidden = {*graphs_of(node), "shape", "dtype"}
+    defaults = DEFAULTS.get(node.op, {})
+    return [
+        f"{key}={_attr(x)}"
+        for key, x in node.attrs.items()
+        if key not in hidden and (key not in defaults or x != defaults[key])
+    ]
+
+
+def _lines(title: str, graph: Graph, notes: Sequence[str], indent: str) -> Iterator[str]:
+    inputs = ", ".join(f"{x}: {graph.types[x]}" for x in graph.inputs)
+    yield f"{indent}{title}({inputs}):"
+    indent, known, noted = indent + "  ", literals(graph), ""
+    for node in (x for x in graph.nodes if x.outputs[0] not in known):
+        if 0 <= node.origin < len(notes) and notes[node.origin] not in ("", noted):
+            yield f"{indent}# {(noted := notes[node.origin])}"
+        made = ", ".join(f"{x}: {graph.types[x]}" for x in node.outputs)
+        arguments = ", ".join([*(known.get(x, x) for x in node.inputs), *settings(node)])
+        yield f"{indent}{made} = {node.op}({arguments})"
+        for key, inner in graphs_of(node).items():
+            yield from _lines(key, inner, notes, indent + "  ")
+    yield f"{indent}return {', '.join(graph.outputs)}".rstrip()
+
+
+def text(definition: Definition, notes: Sequence[str] = ()) -> str:
+    """`notes` has a comment for each node, which is written where it changes."""
+    *lines, last = _lines(f"def {definition._name}", definition._graph, notes, "")
+    stores = [f"  {target} <- {value}" for target, value in definition._updates.items()]
+    return "\n".join([*lines, *stores, last])

@@ -1,0 +1,78 @@
+"""The commands on checkpoints and exports. Each looks its handles up, and gives the lane's work."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from tapewire.ir.graph import check_name
+from tapewire.wire import commands as c
+from tapewire_service.runtime import checkpoints
+from tapewire_service.runtime.exports import Batching
+from tapewire_service.runtime.functions import Function
+from tapewire_service.runtime.session import Session, expect, operand_of
+from tapewire_service.runtime.tenant import Tenant
+from tapewire_service.runtime.variables import Variable, buffers_now
+
+Work = Callable[[], object]
+"""It returns the reply."""
+
+
+def _save(tenant: Tenant, session: Session, command: c.Save) -> Work:
+    name = check_name(command.name, "a checkpoint's name")
+    promises = {key: session.find(handle) for key, handle in command.handles.items()}
+
+    def work() -> object:
+        buffers = buffers_now({key: operand_of(x.get()) for key, x in promises.items()})
+        return checkpoints.save(tenant.shelf, name, buffers, session.meter)
+
+    return work
+
+
+def _restore(tenant: Tenant, session: Session, command: c.Restore) -> Work:
+    promises = {key: session.find(handle) for key, handle in command.handles.items()}
+
+    def work() -> None:
+        targets = {key: expect(x.get(), Variable) for key, x in promises.items()}
+        checkpoints.restore(tenant.shelf, command.name, targets, session.meter)
+
+    return work
+
+
+def _load(tenant: Tenant, session: Session, command: c.Load) -> Work:
+    device = tenant.device(command.device)
+
+    def work() -> object:
+        found = checkpoints.load(tenant.shelf, command.name, device, session.meter)
+        return {k: {"handle": session.keep(x), **x.buffer.describe()} for k, x in found.items()}
+
+    return work
+
+
+def _export(tenant: Tenant, session: Session, command: c.Export) -> Work:
+    promise, device = session.find(command.function, "function"), tenant.device(command.device)
+    promises = {key: session.find(handle) for key, handle in command.frozen.items()}
+    batching = Batching(command.max_batch_size, command.max_delay_ms)
+
+    def work() -> None:
+        function = expect(promise.get(), Function)
+        frozen = buffers_now({key: operand_of(x.get()) for key, x in promises.items()})
+        tenant.exports.put(command.name, function, frozen, batching, device, session.meter)
+
+    return work
+
+
+def _delete(tenant: Tenant, session: Session, command: c.Delete) -> Work:
+    if command.kind == "export":
+        return partial(tenant.exports.delete, command.name)
+    return partial(tenant.shelf.delete, command.kind, command.name)
+
+
+WORK: dict[type, Callable[[Tenant, Session, Any], Work]] = {
+    c.Save: _save,
+    c.Restore: _restore,
+    c.Load: _load,
+    c.Export: _export,
+    c.Delete: _delete,
+}

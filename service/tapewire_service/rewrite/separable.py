@@ -1,0 +1,125 @@
+"""Whether a def treats the rows of a batch apart, so that strangers' rows may share a call.
+
+A value is *apart* if it has nothing of the batch, or if one axis holds a block for each row, in
+order, that depends on that row alone. What the check does not know counts as mixed.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+
+from tapewire.ir import dims, linalg
+from tapewire.ir.control import graphs_of
+from tapewire.ir.dims import Dim, Shape
+from tapewire.ir.elementwise import POINTWISE
+from tapewire.ir.graph import Graph, Node
+from tapewire.ir.ops import OPS
+
+_EACH_ELEMENT = POINTWISE | {"identity", "stop_gradient", "reassign", "bitcast", "imag", "complex"}
+_EACH_ELEMENT |= {"check_nan", "broadcast", "transpose", "require", "all_reduce"}
+_INDEXING = {"gather": 1, "scatter": 2, "scatter_add": 2}  # where the indices start
+
+
+class _Analysis:
+    def __init__(self, graph: Graph, batch: str) -> None:
+        self._types, self._batch = graph.types, batch
+        self.mixed: dict[str, int] = {}  # the origin of the node that did it
+        self.numbers: set[str] = set()  # these hold each row's own number
+        for node in graph.nodes:
+            self._visit(node)
+
+    def _has_batch(self, shape: Sequence[Dim]) -> bool:
+        return self._batch in dims.names(shape)
+
+    def _axes(self, name: str) -> list[int]:
+        return [i for i, dim in enumerate(self._types[name].shape) if self._has_batch([dim])]
+
+    def _is_blocked(self, name: str) -> bool:
+        shape, axes = self._types[name].shape, self._axes(name)
+        rest = [dims.floordiv(shape[i], dims.named(self._batch)) for i in axes]
+        return len(axes) < 2 and not self._has_batch(rest)
+
+    def _outer(self, name: str) -> list[Dim]:
+        return [dims.product(self._types[name].shape[:i]) for i in self._axes(name)]
+
+    def _visit(self, node: Node) -> None:
+        read = node.inputs[node.op == "require" :]  # a batch that fails is run again in parts
+        causes = [self.mixed[x] for x in read if x in self.mixed]
+        is_moved = (
+            node.op in ("reshape", "broadcast", "identity") and node.inputs[0] in self.numbers
+        )
+        if not causes and not self._keeps_apart(node, is_moved):
+            causes = [node.origin]
+        if causes:
+            self.mixed.update(dict.fromkeys(node.outputs, causes[0]))
+        elif is_moved or (node.op == "iota" and self._axes(node.outputs[0])):
+            self.numbers.add(node.outputs[0])
+
+    def _keeps_apart(self, node: Node, is_moved: bool) -> bool:
+        op, attrs, inputs = node.op, node.attrs, node.inputs
+        if not all(map(self._is_blocked, node.outputs)):
+            return False
+        if op == "iota":
+            return not self._axes(node.outputs[0]) or dims.name_of(attrs["size"]) == self._batch
+        loose = [x for key, x in attrs.items() if OPS[op].attrs[key] == "dim" and x is not None]
+        if self._has_batch([*loose, *attrs.get("starts", ())]):
+            return False
+        if op in _INDEXING:
+            return self._indexes_apart(node)
+        if not is_moved and not self.numbers.isdisjoint(inputs):
+            return False
+        if inner := graphs_of(node):
+            return all(mixing(x, self._batch) is None for x in inner.values())
+        if op in _EACH_ELEMENT:
+            return True
+        if not any(map(self._axes, inputs)):
+            return not any(map(self._axes, node.outputs))
+        if op == "reshape":
+            return self._outer(inputs[0]) == self._outer(node.outputs[0])
+        crossed = self._crossed(node)
+        return all(map(self._axes, node.outputs)) and not any(
+            set(self._axes(x)) & set(axes) for x, axes in zip(inputs, crossed, strict=False)
+        )
+
+    def _crossed(self, node: Node) -> Sequence[Collection[int]]:
+        """For each input, the axes along which the op moves or combines elements."""
+        op, attrs = node.op, node.attrs
+        shapes: list[Shape] = [self._types[x].shape for x in node.inputs]
+        if op in ("slice", "update_slice"):
+            part = attrs["sizes"] if op == "slice" else shapes[1]
+            spans = zip(attrs["starts"], attrs["steps"], part, shapes[0], strict=True)
+            return [[i for i, (a, k, n, m) in enumerate(spans) if (a, k, n) != (0, 1, m)]] * 2
+        if op == "matmul":
+            return [[len(shapes[0]) - 1], [len(shapes[1]) - 2]]
+        if op in linalg.OPS:
+            return [
+                range(len(x))[-2:] if op != "pinv" or not i else () for i, x in enumerate(shapes)
+            ]
+        if "axis" in attrs or "axes" in attrs:
+            return [attrs["axes"] if "axes" in attrs else [attrs["axis"]]] * len(shapes)
+        known: dict[str, list[Collection[int]]] = {"searchsorted": [[0]], "recurrence": [[0], [0]]}
+        return known.get(op, [range(len(x)) for x in shapes])
+
+    def _indexes_apart(self, node: Node) -> bool:
+        """Along the batch, an index may only be each row's own number."""
+        at = _INDEXING[node.op]
+        indices, axes = node.inputs[at:], self._axes(node.inputs[0])
+        if not self.numbers.isdisjoint(node.inputs[:at]):
+            return False
+        if any((x in self.numbers) != (i in axes) for i, x in enumerate(indices)):
+            return False
+        return bool(axes) or node.op == "gather" or not any(map(self._axes, node.inputs))
+
+
+def mixing(graph: Graph, batch: str) -> int | None:
+    """The origin of a node by which one row's outputs may depend on other rows, or on their count.
+
+    The graph has no `gradient` nodes.
+    """
+    analysis = _Analysis(graph, batch)
+    numbered = [
+        x.origin for x in graph.nodes if analysis.numbers.intersection(x.outputs, graph.outputs)
+    ]
+    return next(
+        iter([analysis.mixed[x] for x in graph.outputs if x in analysis.mixed] + numbered), None
+    )
