@@ -10,6 +10,7 @@ demo: .venv/has-demo
 	$(BIN)/python examples/digits.py
 
 examples: .venv/has-examples
+	TAPEWIRE_DEVICES=$${TAPEWIRE_DEVICES:-cpu:0,cpu:1} $(BIN)/python examples/digits_parallel.py
 	$(BIN)/python examples/lynx_hare.py
 	$(BIN)/python examples/finetune_gpt2.py README.md --steps 10 --prompt Tapewire
 

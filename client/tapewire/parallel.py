@@ -64,6 +64,7 @@ class ParallelDevice:
 
     @property
     def components(self) -> tuple[str, ...]:
+        """The devices' names, in order."""
         return tuple(self._name.split(","))
 
     def __len__(self) -> int:

@@ -83,10 +83,12 @@ class Variable(Tensor):
 
     @property
     def name(self) -> str | None:
+        """None for one that ends with its session."""
         return self._name
 
     @property
     def trainable(self) -> bool:
+        """Whether tapes watch it by themselves."""
         return bool(self._remote().trainable)
 
     def assign(self, value: Any) -> Self:

@@ -12,10 +12,17 @@ from tests.support.servers import ROOT
 PAGES = ["README.md", *sorted(f"docs/{x.name}" for x in (ROOT / "docs").glob("*.md"))]
 
 
-@pytest.mark.parametrize("page", [x for x in PAGES if blocks(x, "python")])
-def test_the_python_prints_what_it_says(page):
-    code = blocks(page, "python")
-    done = servers.run_python(code)
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(x, marks=[pytest.mark.ecosystem] * ("import torch" in code))
+        for x in PAGES
+        if (code := blocks(x, "python"))
+    ],
+)
+def test_the_python_prints_what_it_says(server, page):
+    code = blocks(page, "python").replace("http://127.0.0.1:8470", server.url)
+    done = servers.run_python(code, NO_PROXY="*", TAPEWIRE_DEVICES="cpu:0,cpu:1")
     assert (done.stderr, done.stdout.splitlines()) == ("", printed(code))
 
 

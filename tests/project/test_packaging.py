@@ -71,7 +71,8 @@ def test_an_installed_copy_runs_the_readme(tmp_path, source, route):
         run(python, "-m", "pip", "wheel", "--no-deps", "-w", tmp_path, source)
         (wheel,) = tmp_path.glob("*.whl")
         with zipfile.ZipFile(wheel) as archive:
-            assert "tapewire/py.typed" in archive.namelist()
+            wanted = {"tapewire/py.typed", "tapewire_service/api/dashboard/index.html"}
+            assert wanted <= {*archive.namelist()}
         arguments.append(wheel)
     elif route == "git":
         identity = ["-c", "user.name=test", "-c", "user.email=test@localhost"]

@@ -1,20 +1,60 @@
-"""The public surface changes only on purpose."""
+"""The public surface changes only on purpose. `surface.txt` pins it."""
 
 import inspect
+from pathlib import Path
+
+import typer
 
 import tapewire as tw
-
-NAMES = """
-Cancelled DeadlineExceeded Error Feed FeedClosed GradientTape InvalidArgument NotFound
-ResourceExhausted Session SessionLost Tensor TensorSpec TraceError Unauthenticated Unavailable
-Variable asarray connect device function grad numpy stop_gradient tree value_and_grad vjp wait
-checkpoint cond custom_gradient dynamic_slice scan while_loop
-NumericsError check_numerics print random load restore save ParallelDevice all_gather all_reduce
-export profile
-"""
+from tapewire.ir.definition import Definition
+from tapewire.profiling import Profile
+from tapewire.tracing.function import Function, TracedFunction
+from tapewire_service.cli import app
 
 
-def test_the_exports():
-    assert sorted(tw.__all__) == sorted(NAMES.split())
-    assert tw.tree.__all__ == ["leaves", "map"]
-    assert all(inspect.getdoc(getattr(tw, name)) for name in tw.__all__)
+def public_things():
+    """With the classes that users meet as results, though they never name them."""
+    things = {f"tw.{x}": getattr(tw, x) for x in tw.__all__}
+    for module in ("tree", "random"):
+        things |= {
+            f"tw.{module}.{x}": getattr(things[f"tw.{module}"], x)
+            for x in getattr(tw, module).__all__
+        }
+    things |= {x.__name__: x for x in (Function, TracedFunction, Definition, Profile)}
+    for label, kind in [*things.items()]:
+        inherited = dir(OSError) + dir(tw.Tensor) * (kind is tw.Variable)
+        for name in dir(kind) if inspect.isclass(kind) else ():
+            if not name.startswith("_") and name not in inherited:
+                things[f"{label}.{name}"] = getattr(kind, name)
+    return things
+
+
+def parameters(thing):
+    if not callable(thing) or (inspect.isclass(thing) and issubclass(thing, Exception)):
+        return ""
+    bare = [x.replace(annotation=x.empty) for x in inspect.signature(thing).parameters.values()]
+    return str(inspect.Signature(bare))
+
+
+def commands(command, name="tapewire"):
+    yield " ".join([name, *(x.opts[0] for x in command.params)])
+    for word, inner in getattr(command, "commands", {}).items():
+        yield from commands(inner, f"{name} {word}")
+
+
+def surface(http):
+    for label, thing in public_things().items():
+        yield label + (parameters(thing) if "." in label else "")  # users make none of the others
+    for path, operations in http.get("/openapi.json").json()["paths"].items():
+        for method, operation in operations.items():
+            query = [x["name"] for x in operation.get("parameters", []) if x["in"] == "query"]
+            yield " ".join([method.upper(), path, *query])
+    yield from commands(typer.main.get_command(app))
+
+
+def test_names_signatures_routes_and_commands(http):
+    assert sorted(surface(http)) == Path(__file__).with_name("surface.txt").read_text().splitlines()
+
+
+def test_every_public_name_has_a_docstring():
+    assert [k for k, x in public_things().items() if not inspect.getdoc(x)] == []

@@ -99,14 +99,17 @@ class Tensor(ArrayMethods):
 
     @property
     def dtype(self) -> DType:
+        """NumPy's dtype, known without asking the server."""
         return self._type.dtype
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self._type.shape)
 
     @property
     def size(self) -> int:
+        """The number of elements."""
         if type(self._value) is Remote and None in self.shape:
             raise parallel.refusal(self._value.device)
         size: int = size_of(dims.product(self._type.shape))
@@ -114,10 +117,12 @@ class Tensor(ArrayMethods):
 
     @property
     def itemsize(self) -> int:
+        """The bytes of one element."""
         return self.dtype.itemsize
 
     @property
     def nbytes(self) -> int:
+        """The bytes of all its elements."""
         return self.size * self.itemsize
 
     @property
@@ -192,6 +197,7 @@ class Tensor(ArrayMethods):
         return self._read(value).item()
 
     def tolist(self) -> Any:
+        """Wait for the values, and return them as nested lists."""
         return self.numpy().tolist()
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> HostArray:

@@ -79,10 +79,12 @@ class Feed:
 
     @property
     def name(self) -> str:
+        """Its name in the token's namespace."""
         return self._name
 
     @property
     def capacity(self) -> int:
+        """The most items that it holds."""
         return self._capacity
 
     def enqueue(self, item: Any, timeout: float | None = None) -> None:

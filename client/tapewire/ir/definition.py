@@ -30,6 +30,7 @@ class Definition:
 
     @cached_property
     def id(self) -> str:
+        """The SHA-256 of `to_json()`."""
         return hashlib.sha256(self.to_json().encode()).hexdigest()
 
     def to_json(self) -> str:

@@ -11,7 +11,7 @@ from collections.abc import MutableMapping
 from typing import Any, Literal
 
 from tapewire import forks
-from tapewire.errors import Error, NotFound, quote
+from tapewire.errors import Error, InvalidType, NotFound, quote
 from tapewire.ir import limits, parallel
 from tapewire.ir.definition import Definition
 from tapewire.ir.graph import check_name
@@ -31,7 +31,10 @@ class Session:
     It outlasts a cut connection, and threads may share it. As a context manager, it closes on exit.
     """
 
-    def __init__(self, url: str, token: str | None, resumes: bool = True) -> None:
+    def __init__(self, *args: object, **kwargs: object) -> None:
+        raise InvalidType("open a session with tw.connect(url)")
+
+    def _connect(self, url: str, token: str | None, resumes: bool) -> None:
         self._channel = Channel(Dialer(url, token), resumes)
         self._url, self._devices = url, self._channel.welcome.devices
         self._functions: Lru[str, Handle] = Lru(1024)
@@ -144,7 +147,8 @@ def connect(url: str | None = None, *, token: str | None = None) -> Session:
     """
     url = url or os.environ.get("TAPEWIRE_URL")
     address = (url, token or os.environ.get("TAPEWIRE_TOKEN")) if url else _embedded.address()
-    session = Session(*address, resumes=bool(url))
+    session = object.__new__(Session)
+    session._connect(*address, resumes=bool(url))
     with _lock:
         _open.append(session)
     return session

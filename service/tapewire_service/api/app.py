@@ -48,6 +48,7 @@ def create_app(runtime: Runtime, lease: float) -> FastAPI:
     holdings = functions, sessions, tapes, parallel, variables, feeds, checkpoints
     for module in (inference, exports, server, *holdings, admin, endpoint, dashboard):
         app.include_router(module.router)
+    app.add_middleware(inference.Shortcut)
     app.add_middleware(Gate, runtime=runtime)
     app.add_middleware(Observer, traffic=app.state.traffic)
     return app

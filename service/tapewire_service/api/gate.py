@@ -43,12 +43,14 @@ class Gate:
 
     def _admit(self, scope: Scope) -> None:
         headers = Headers(scope=scope)
-        if self._runtime.is_open():
+        if is_open := self._runtime.is_open():
             _refuse_web_pages(headers)
         if scope["path"] not in _PUBLIC:
             scheme, _, secret = headers.get("authorization", "").partition(" ")
             secret = secret.strip() if scheme.lower() == "bearer" else ""
-            scope["state"]["tenant"] = self._runtime.authenticate(secret.encode("latin-1"))
+            scope["state"]["tenant"] = self._runtime.authenticate(
+                None if is_open else secret.encode("latin-1")
+            )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app, state = self._app, scope["state"]

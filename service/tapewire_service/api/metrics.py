@@ -20,7 +20,7 @@ _GAUGES = {
     "feed_waiters": "Calls and requests that wait on a feed",
     "live_tensors": "Arrays on all devices",
     "live_bytes": "Bytes in those arrays",
-    "disk_bytes": "Bytes of checkpoints and stored defs",
+    "disk_bytes": "Bytes of checkpoints, exports and stored defs",
 }
 _COUNTERS = {"calls": "Runs of a function", "fused_kernels_run": "Launches of generated kernels"}
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import logging
+import random
 import re
-import secrets
 import time
 
 from starlette.datastructures import Headers
@@ -15,6 +15,7 @@ from tapewire_service.api.metrics import Traffic
 from tapewire_service.logs import request_id
 
 log = logging.getLogger("tapewire.requests")
+_ids = random.Random()
 _STARTS = ("http.response.start", "websocket.http.response.start", "websocket.accept")
 
 
@@ -29,7 +30,7 @@ class Observer:
             await self._app(scope, receive, send)
             return
         given = Headers(scope=scope).get("x-request-id", "")
-        id_ = given if re.fullmatch(r"[A-Za-z0-9.:-]{1,64}", given) else secrets.token_hex(8)
+        id_ = given if re.fullmatch(r"[A-Za-z0-9.:-]{1,64}", given) else _ids.randbytes(8).hex()
         request_id.set(id_)
         began, status = time.monotonic(), 500
 

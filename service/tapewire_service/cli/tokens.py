@@ -38,7 +38,7 @@ def create(
         str | None, typer.Option(help="Another token's, to share it.", show_default="NAME")
     ] = None,
     memory: Annotated[str | None, typer.Option(help="On all devices, such as 8GB.")] = None,
-    disk: Annotated[str | None, typer.Option(help="For checkpoints and defs.")] = None,
+    disk: Annotated[str | None, typer.Option(help="For all that it stores.")] = None,
     sessions: Annotated[int, typer.Option(min=1, max=2**31, help="At once.")] = Limits().sessions,
     seconds: Annotated[float | None, typer.Option(help="For one call.")] = None,
     data_dir: DataDir = None,

@@ -8,7 +8,6 @@ from __future__ import annotations
 import itertools
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial, reduce
 from typing import Any, TypeVar
 
@@ -17,6 +16,7 @@ import numpy as np
 from tapewire.errors import Cancelled, Error
 from tapewire.ir.dtypes import HostArray, accumulator
 from tapewire.ir.limits import running
+from tapewire_service import threads
 from tapewire_service.devices.base import Device, Run
 from tapewire_service.kernels import collectives
 from tapewire_service.kernels.collectives import END, Request, team
@@ -26,8 +26,6 @@ E = TypeVar("E", bound=BaseException)
 Combine = Callable[[Sequence[Any], Sequence[Request], Sequence[Any]], Sequence[Any]]
 """From the components' devices, requests and arrays, a new array for each."""
 
-# It has no bound that a call could wait for. Its threads last, as CUDA keeps handles for each.
-_threads = ThreadPoolExecutor(1 << 20, "tapewire-component")
 _UFUNCS = {"sum": np.add, "max": np.maximum, "min": np.minimum}
 
 
@@ -108,16 +106,26 @@ class _Call:
         finally:
             del vars(team)["meet"]
 
+    def work_aside(self, rank: int, done: threading.Semaphore) -> None:
+        try:
+            self.work(rank)
+        finally:
+            vars(running).clear()
+            vars(console).clear()
+            done.release()
+
     def clear(self) -> None:
         """It refers to itself, and must not hold tensors until it is collected."""
         self._runs, self._arrays, self.results, self.failure = (), [], [], None
 
 
 def run(runs: Sequence[Run], combine: Combine) -> Sequence[Sequence[Any]]:
-    call = _Call(runs, combine)
-    others = [_threads.submit(call.work, rank) for rank in range(1, len(runs))]
+    call, done = _Call(runs, combine), threading.Semaphore(0)
+    for rank in range(1, len(runs)):
+        threads.start(partial(call.work_aside, rank, done))
     call.work(0)
-    wait(others)
+    for _ in runs[1:]:
+        done.acquire()
     try:
         if call.failure is not None:
             raise call.failure

@@ -11,6 +11,8 @@ from typing import Any
 
 from tapewire.errors import Cancelled, Error
 from tapewire.ir.limits import running
+from tapewire_service import threads
+from tapewire_service.kernels.table import console
 from tapewire_service.runtime.feeding import RECHECK, timed_out
 from tapewire_service.runtime.feeds import Claim, Claimant, Feed, Feeds
 from tapewire_service.runtime.promise import Promise, Signal, all_settled, detached
@@ -76,7 +78,7 @@ class Lane:
         self._feeds, self._claimant = feeds, claimant
         self._granted: Claim | None = None
         self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
-        self._thread: threading.Thread | None = None
+        self._has_thread = False
         self._epoch = 0  # a cancellable job from an earlier epoch is cancelled
         self._job: Job | None = None
         self._claim: Claim | None = None
@@ -92,9 +94,9 @@ class Lane:
             job.fail(detached(self._closed))
             return
         job.epoch = self._epoch
-        if self._thread is None:
-            self._thread = threading.Thread(target=self._work, name="tapewire-lane", daemon=True)
-            self._thread.start()
+        if not self._has_thread:
+            threads.start(self._work)
+            self._has_thread = True
         self._submitted += 1
         self._jobs.put(job)
 
@@ -142,6 +144,8 @@ class Lane:
         while (job := self._jobs.get()) is not None:
             self._do(job)
             self._completed += 1
+        vars(running).clear()  # the thread goes on to other work
+        vars(console).clear()
 
     def _do(self, job: Job) -> None:
         if job.done:

@@ -36,6 +36,7 @@ class Runtime:
         self.devices, self.catalog = devices, catalog
         self._tokens, self._compile_seconds = tokens, compile_seconds
         self._owner = owner_secret and digest(owner_secret.encode())
+        self._has_tokens = bool(owner_secret)  # once it has had one, it always asks
         self.namespaces: dict[str, Namespace] = {}
         self.tenants: dict[Token, Tenant] = {}
         self.started, self.stopping = time.monotonic(), False
@@ -55,11 +56,14 @@ class Runtime:
 
     def is_open(self) -> bool:
         """Whether it asks for no token."""
-        return not self._owner and self._valid() is None
+        if not self._has_tokens:
+            self._has_tokens = self._valid() is not None
+        return not self._has_tokens
 
-    def authenticate(self, secret: bytes) -> Tenant:
-        key = digest(secret)
-        is_owner = self.is_open() or hmac.compare_digest(key, self._owner or "")
+    def authenticate(self, secret: bytes | None) -> Tenant:
+        """None stands for any caller of a server that `is_open`."""
+        key = digest(secret or b"")
+        is_owner = secret is None or hmac.compare_digest(key, self._owner or "")
         token = OWNER if is_owner else (self._valid() or {}).get(key)
         if token is None:
             fault = (

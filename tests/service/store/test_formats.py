@@ -33,6 +33,9 @@ def test_format_1_opens_whole(tmp_path):
         inputs = {"x": [[1, 0, 0]], "w": {"variable": "w"}}
         reply = ok(app.post(f"/v1/functions/{layer['id']}/call", json={"inputs": inputs}))
         np.testing.assert_allclose(reply["outputs"]["y"]["data"], np.tanh([0, 1]), 1e-6)
+        reply = ok(app.post("/v1/exports/double/call", json={"inputs": {"x": [[1, 0, 0]]}}))
+        assert reply["outputs"]["output"]["data"] == [0, 2]
+        assert ok(app.get("/v1/exports/double"))["max_batch_size"] == 8
         assert not tw.Variable.open("steps").trainable
         saved = {"w": np.arange(6).reshape(3, 2), "more.0": np.array([1 + 2j]), "more.1": True}
         np.testing.assert_equal(tw.numpy(tw.load("run/1")), saved)

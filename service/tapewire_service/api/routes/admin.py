@@ -33,7 +33,7 @@ async def list_all_feeds(runtime: Server, admin: Admin) -> object:
 
 @router.delete("/namespaces/{name}", status_code=204)
 async def clear_namespace(name: str, runtime: Server, admin: Admin) -> None:
-    """End its sessions, and delete its variables, feeds, functions and checkpoints."""
+    """End its sessions, and delete its variables, feeds, functions, checkpoints and exports."""
     if (namespace := runtime.namespaces.get(name)) is None:
         raise NotFound(f"there is no namespace {quote(name)}")
     for tenant in runtime.tenants.values():

@@ -9,6 +9,7 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 from fastapi.routing import APIRoute
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tapewire.errors import InvalidValue, NotFound, Unavailable, quote
 from tapewire_service.api import bodies, inference
@@ -17,22 +18,20 @@ from tapewire_service.api.errors import respond
 from tapewire_service.api.inference import HEADER_LENGTH, Output
 from tapewire_service.api.models import BYTES
 from tapewire_service.api.operands import check_inputs, position
-from tapewire_service.api.routing import Server
+from tapewire_service.api.routing import Handler, Server
 from tapewire_service.runtime.exports import Export
+
+
+async def _answer(handler: Handler, request: Request) -> Response:
+    try:
+        return await handler(request)
+    except Exception as error:
+        return respond(error, request.scope["path"])
 
 
 class _Route(APIRoute):
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
-        # Inference needs none of FastAPI's parsing, which would take longer than a small model.
-        handler = _infer if self.path.endswith("/infer") else super().get_route_handler()
-
-        async def route(request: Request) -> Response:
-            try:
-                return await handler(request)
-            except Exception as error:
-                return respond(error, request.scope["path"])
-
-        return route
+        return partial(_answer, super().get_route_handler())
 
 
 _ERRORS: dict[int | str, dict[str, Any]] = {"4XX": {"model": models.InferenceError}}
@@ -131,3 +130,21 @@ async def is_model_ready_by_version(
     name: str, version: str, request: Request
 ) -> models.ModelReadiness:
     return await is_model_ready(name, request)
+
+
+class Shortcut:
+    """Takes inference past FastAPI's routing and parsing, which cost more than a small model."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+        self._routes = [
+            x for x in router.routes if isinstance(x, _Route) and x.path.endswith("/infer")
+        ]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        app = self._app
+        for route in self._routes if scope.get("method") == "POST" else ():
+            if found := route.path_regex.match(scope["path"]):
+                scope["route"], scope["path_params"] = route, found.groupdict()
+                app = await _answer(_infer, Request(scope, receive))
+        await app(scope, receive, send)

@@ -157,7 +157,10 @@ def lane_key() -> int:
 
 
 def catch_up(lead: int = _LEAD) -> None:
-    """Wait until this thread has no more than so many calls on their way."""
+    """Wait until this thread has no more than so many calls on their way.
+
+    A thread that has served another session may first wait for the last of that one's.
+    """
     while len(line := _lane.line) > lead:
         line[0].land(running.check)
         line.popleft()
