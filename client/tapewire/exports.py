@@ -6,7 +6,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from tapewire.core.context import refuse_in_trace
+from tapewire.core.context import placed, refuse_in_trace
 from tapewire.core.placement import choose_device, choose_session
 from tapewire.core.program import Program, upload
 from tapewire.core.tensor import Tensor
@@ -57,7 +57,8 @@ def export(
         raise InvalidType(
             f"max_batch_size is an int, and max_delay_ms a number, not {given}"
         ) from None
-    traced = (f if isinstance(f, Function) else Function(f)).trace(*specs)
+    with placed("one"):  # it will run on a single device, whatever it captures
+        traced = (f if isinstance(f, Function) else Function(f)).trace(*specs)
     program, leaves = traced._entry.program, traced._leaves
     _check(program)
     values = {}

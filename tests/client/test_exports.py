@@ -43,7 +43,7 @@ def test_an_export_is_frozen_and_outlasts_a_kill(tmp_path):
 def test_on_each_device_and_from_mirrored_variables(pair_server, pair, name):
     with pair:
         w = tw.Variable(X[1])
-    tw.export(name, lambda x: x * w, ROWS)
+    tw.export(name, lambda x: tw.all_gather(x * w), ROWS)
     with servers.client(pair_server) as http:
         assert_same(call(http, name, x=X.tolist()), {"output": X * X[1]})
         pair.session.delete_export(name)
@@ -115,6 +115,9 @@ APART = [
     lambda x: np.pad(np.fft.rfft(x).real, ((0, 0), (1, 1))),
     lambda x: tw.scan(lambda h, column: (np.tanh(h + column), None), x[:, 0], x.T)[0],
     tw.grad(lambda x: np.sin(x @ X.T).sum()),
+    lambda x: x[np.arange(x.shape[0]), x.argmax(1)],
+    lambda x: np.linalg.solve(X.T @ X + np.eye(3), x.T).T,
+    tw.custom_gradient(lambda x: (np.sin(x), lambda g: g - g.mean(0))),
 ]
 MIXED = [
     lambda x: x - x.mean(0),
@@ -128,6 +131,10 @@ MIXED = [
     lambda x: x + np.arange(x.shape[0])[:, None],
     lambda x: x[x.argmax(1)],
     lambda x: x * x[0],
+    lambda x: np.repeat(x, 2, 0)[np.arange(x.shape[0])],
+    lambda x: x.reshape(-1)[np.arange(x.shape[0])],
+    lambda x: x[np.arange(x.shape[0]), np.arange(x.shape[0]) % 3],
+    lambda x: np.linalg.solve(x @ x.T, x),
     lambda x: tw.scan(lambda total, row: (total + row, total), np.zeros(3), x)[1],
     lambda x: tw.while_loop(lambda y: y.max() < 9, lambda y: y + 1, x),
     lambda x: tw.cond(x.sum() > 0, np.sin, np.cos, x),
@@ -192,3 +199,17 @@ def test_over_http_with_scopes_and_quotas():
             refused(app.post("/v1/exports/m/call"), 400, "'x', of float32[batch, 3], is missing")
             refused(app.delete("/v1/exports/m"), 403)
             refused(bob.post("/v1/exports/m/call"), 404)
+
+
+def test_a_stop_answers_the_requests_that_wait_for_a_batch():
+    with (
+        servers.in_thread() as server,
+        servers.client(server) as http,
+        ThreadPoolExecutor() as pool,
+    ):
+        with tw.connect(server.url):
+            tw.export("m", lambda x: -x, ROWS, max_batch_size=9, max_delay_ms=60_000)
+        waiting = pool.submit(http.post, "/v1/exports/m/call", json={"inputs": {"x": X.tolist()}})
+        servers.until(lambda: any(x.serving._open for x in server.runtime.tenants.values()))
+        server.should_exit = True
+        refused(waiting.result(), 503, "stopping")

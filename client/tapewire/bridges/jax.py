@@ -23,7 +23,7 @@ from tapewire import tree
 from tapewire.bridges._record import Arguments, Record, traced
 from tapewire.core import reading
 from tapewire.core.specs import TensorSpec
-from tapewire.errors import InvalidValue
+from tapewire.errors import InvalidValue, TraceError
 from tapewire.ir.dtypes import HostArray, is_inexact
 from tapewire.ir.types import TensorType
 from tapewire.lru import Lru
@@ -41,7 +41,8 @@ class _Op:
     """A call of `f`; or, with a `parent`, a derivative of that at the sources `positions`."""
 
     f: Callable[..., Any]
-    is_pure: bool
+    changes_state: bool
+    repeats: Callable[[], bool]
     sources: tuple[TensorType, ...]
     targets: tuple[TensorType, ...]
     parent: _Op | None = None
@@ -57,7 +58,9 @@ class _Op:
     def derivative(self, positions: tuple[int, ...], is_push: bool) -> _Op:
         ends = [tuple(self.sources[i] for i in positions), self.targets]
         seeds, targets = ends if is_push else ends[::-1]
-        return _Op(self.f, self.is_pure, self.sources + seeds, targets, self, positions, is_push)
+        return _Op(
+            self.f, False, self.repeats, self.sources + seeds, targets, self, positions, is_push
+        )
 
     def record(self, operands: Sequence[HostArray]) -> Record:
         if (parent := self.parent) is None:
@@ -65,10 +68,11 @@ class _Op:
         stop, key = self.depth + len(parent.sources), int(operands[0][0])
         find = _unclaimed.get if self.is_recorded else _unclaimed.pop
         if (record := _held.get(key) or find(key)) is None:
-            if not self.is_pure:
+            if not self.repeats():
                 raise InvalidValue(
-                    "the server's tape for this call has been dropped, and a function with state "
-                    "cannot be run again; differentiate it outside jax.jit"
+                    "the server's tape for this call is gone, and the function reads state, so it "
+                    "cannot be run again. Under jit, scan and vmap a tape serves one backward "
+                    "pass, and 256 are kept; pass the state as an argument"
                 )
             record = parent.record(operands[1:stop])
         derive = record.push if self.is_push else record.pull
@@ -93,6 +97,11 @@ def _eagerly(*operands: Any, op: _Op) -> list[jax.Array]:
 
 
 def _types(*operands: Any, op: _Op) -> list[Any]:
+    if op.changes_state:  # JAX may drop, merge or repeat a call that it has staged
+        raise TraceError(
+            "a function that changes a variable, draws random numbers or uses a feed cannot be "
+            "under jax.jit, scan, vmap or checkpoint; call it directly, or pass what it draws"
+        )
     return [jax.core.ShapedArray(x.sizes, x.dtype) for x in (_TICKET, *op.targets)]
 
 
@@ -160,10 +169,11 @@ def wrap(f: Callable[..., Any]) -> Callable[..., Any]:
         arrays = [*map(jnp.asarray, arguments.arrays)]
         trace = arguments.apply(function.trace, [TensorSpec(x.shape, x.dtype) for x in arrays])
         sources = tuple(TensorType(x.dtype, x.shape) for x in arrays)
-        structure, types, is_pure = trace._result(sources)
+        structure, types = trace._result(sources)
         targets = tuple(x._replace(dtype=jax.dtypes.canonicalize_dtype(x.dtype)) for x in types)
         arguments.arrays = []  # they may be tracers, which must not outlast their trace
-        op = _Op(functools.partial(arguments.apply, function), is_pure, sources, targets)
+        call = functools.partial(arguments.apply, function)
+        op = _Op(call, trace._changes_state(), trace._repeatability(), sources, targets)
         return tree.unflatten(structure, _bind(op, *arrays)[1:])
 
     return wrapped

@@ -69,16 +69,10 @@ def wrap(f: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(f, updated=())
     def wrapped(*args: Any, **kwargs: Any) -> Any:
-        arguments, structures = Arguments(args, kwargs, torch.Tensor), []
+        arguments = Arguments(args, kwargs, torch.Tensor)
         watched = [x.requires_grad and torch.is_grad_enabled() for x in arguments.arrays]
-
-        def run() -> Record:
-            call = functools.partial(arguments.apply, function)
-            record, structure = Record.of(call, _arrays(arguments.arrays), watched)
-            structures.append(structure)
-            return record
-
-        outputs = _apply(run, *arguments.arrays)
-        return tree.unflatten(structures[0], outputs)
+        call = functools.partial(arguments.apply, function)
+        record, structure = Record.of(call, _arrays(arguments.arrays), watched)
+        return tree.unflatten(structure, _apply(lambda: record, *arguments.arrays))
 
     return wrapped

@@ -16,7 +16,7 @@ from tapewire.core.program import Program, Result
 from tapewire.core.scalars import Scalar
 from tapewire.core.tensor import Tensor
 from tapewire.core.trace import Source, Trace, identity
-from tapewire.errors import Error
+from tapewire.errors import Error, TraceError
 from tapewire.ir import dims, dtypes
 from tapewire.ir.definition import Definition
 from tapewire.ir.graph import is_name, live_nodes
@@ -161,6 +161,11 @@ def _finish(trace: Trace, name: str, returned: Any) -> Program:
         pins=trace.shared.pins,
         layout_matters=trace.shared.writes and trace.shared.regroups,
     )
-    if trace.shared.placement_matters:
+    if trace.shared.counts:
+        if {trace.component_count()} != trace.shared.counts:
+            raise TraceError(
+                "the function uses a parallel tensor only after it has needed the number of "
+                "components; call it inside `with` that parallel device"
+            )
         program.placed_for = program.placing(trace.shared.leaves)
     return program

@@ -54,7 +54,7 @@ class Shared:
     def __init__(self, sited: bool, leaves: Sequence[Any]) -> None:
         self.sited, self.leaves = sited, leaves
         self.captured: list[Tensor] = []
-        self.placement_matters = False
+        self.counts: set[int] = set()  # of components, as the trace has been told it
         self.host = HostProgram()
         self.sites: list[Site | None] = []  # by a node's origin
         self.pins: list[tuple[Tensor, Remote]] = []  # outside tensors whose values Python has read
@@ -85,6 +85,7 @@ class Trace:
         self.shadows: dict[int, Shadow] = {}  # by `identity`
         self.trainable: set[str] = set()  # the values that trainable variables have had
         self.zero_dim: dict[int, Tensor] = {}  # by id, the stand-ins for 0-d ndarrays
+        self.single: set[str] = set()  # values that would be ordinary tensors outside a trace
         self.takes: list[FeedUse] = []
         self.puts: list[FeedUse] = []
         self._numbers: dict[tuple[int, DType], str] = {}
@@ -135,15 +136,18 @@ class Trace:
 
     def component_count(self) -> int:
         """Of the device that the call will run on. Another count gets another trace."""
-        self.shared.placement_matters = True
-        return placement.component_count([*self.shared.leaves, *self.shared.captured])
+        count = placement.component_count([*self.shared.leaves, *self.shared.captured])
+        self.shared.counts.add(count)
+        return count
 
     def is_broadcast(self, tensor: Tensor) -> bool:
-        """Whether it stands for one tensor from outside, which every component gets."""
+        """Whether it stands for one ordinary tensor, which every component gets."""
         if self.component_count() == 1:
             return False
         if isinstance(value := tensor._own(), Remote):
             return not placement.is_parallel(tensor)
+        if value.name in value.trace.single:
+            return True
         kind, what, _ = value.trace.sources.get(value.name, ("", None, ""))
         outer = self.shared.leaves[what] if kind == "argument" and what is not None else what
         return isinstance(outer, Tensor) and self.is_broadcast(outer)

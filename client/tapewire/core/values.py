@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from tapewire.core.context import context
 from tapewire.errors import InvalidType, InvalidValue, OutOfRange
 from tapewire.ir import dtypes
 from tapewire.ir.dtypes import DType, HostArray
@@ -45,10 +46,10 @@ Value = Remote | Traced
 
 
 def _from_torch(torch: Any, x: Any) -> Any:
-    if x.requires_grad and torch.is_grad_enabled():
+    if x.requires_grad and (torch.is_grad_enabled() or context.trace):  # a trace is used again
         raise InvalidValue(
-            "this would cut a torch tensor's gradient; pass .detach(), or keep the gradient with "
-            "tapewire.bridges.torch.wrap"
+            "this would cut a torch tensor's gradient; use .detach(), or make it an argument of a "
+            "function from tapewire.bridges.torch.wrap"
         )
     if x.dtype == torch.bfloat16:
         return x.detach().view(torch.int16).numpy(force=True).view(dtypes.BFLOAT16)

@@ -92,7 +92,8 @@ class Feed:
         if context.trace is not None:
             traced.enqueue(context.trace, *self._traced(timeout), item)
             return
-        device = self._session._device(context.device).partition(",")[0]
+        _refuse_parallel()
+        device = self._session._device(context.device)
         command, _held, _ = self._enqueueing(item, device, milliseconds(timeout), None)
         self._session._channel.ask(command)
 
@@ -141,6 +142,7 @@ class Feed:
         return self._take(c.Dequeue(self._name, count, bool(allow_partial), milliseconds(timeout)))
 
     def _take(self, command: c.Dequeue) -> Any:
+        _refuse_parallel()
         session = self._session
         reply = session._channel.ask(command)
         tensors = [
@@ -204,6 +206,14 @@ class Feed:
 
     def __repr__(self) -> str:
         return f"<Feed {self._name!r}>"
+
+
+def _refuse_parallel() -> None:
+    if "," in (context.device or ""):
+        raise InvalidValue(
+            "on a parallel device, use a feed in a traced function, where each component has an "
+            "item of its own; or use it outside the `with`"
+        )
 
 
 def _positive(number: Any, label: str) -> int:

@@ -83,9 +83,14 @@ def _attribute(holder: Any, name: str) -> Any:
 
 def _namespace(holder: Any) -> Any:
     try:
-        return object.__getattribute__(holder, "__dict__")
+        own = object.__getattribute__(holder, "__dict__")
     except AttributeError:
         return {}
+    if "_parameters" in own and isinstance(
+        holder, getattr(sys.modules.get("torch.nn"), "Module", ())
+    ):
+        return ChainMap(own, own["_parameters"], own["_buffers"], own["_modules"])
+    return own
 
 
 class Reach:

@@ -69,7 +69,10 @@ def _arange(start: Any = None, stop: Any = None, step: Any = 1, dtype: Any = Non
     count = dims.maximum(-dims.floordiv(first - dim_of(stop), stride), 0)
     if stride == 1 or stride == -1:
         count = dims.maximum((dim_of(stop) - first) * stride, 0)
-    return cast(iota(count) * size_of(stride) + size_of(first), _dtype(dtype, dtypes.INT64))
+    numbers = iota(count)
+    if (first, stride) != (0, 1):
+        numbers = numbers * size_of(stride) + size_of(first)
+    return cast(numbers, _dtype(dtype, dtypes.INT64))
 
 
 @lowers(np.linspace)

@@ -85,8 +85,7 @@ class TracedTape:
         following = self._following(wanted)
         stops = [x for x in reached if x in following and x not in recorded and x in trace.made_at]
         cotangents = [
-            trace.name(full(shape(y), 1, y.dtype) if g is None else broadcast(g, shape(y)))
-            for y, g in zip(targets, seeds, strict=True)
+            trace.name(self._cotangent(*pair)) for pair in zip(targets, seeds, strict=True)
         ]
         attrs = {"targets": len(ys), "sources": len(wanted)}
         results = trace.add_named("gradient", [*ys, *cotangents, *wanted, *stops], attrs)
@@ -94,7 +93,15 @@ class TracedTape:
         for name, source in dict(zip(xs, sources, strict=True)).items():
             if name in found and trace.is_broadcast(source):  # as outside a trace, it is the sum
                 (found[name],) = trace.add("all_reduce", [found[name]], {"how": "sum", "tag": 0})
+                trace.single.add(trace.name(found[name]))
         return [Tensor._of(found[x]._own()) if x in found else None for x in xs]
+
+    def _cotangent(self, target: Tensor, seed: Any) -> Tensor:
+        """A target that stands for one tensor counts once, though each component has it."""
+        g: Any = full(shape(target), 1, target.dtype) if seed is None else seed
+        g = broadcast(g, shape(target))
+        shared: Tensor = g / self.trace.component_count() if self.trace.is_broadcast(target) else g
+        return shared
 
     def _following(self, sources: Collection[str]) -> Collection[str]:
         """The values that may depend on these, found without going back before the tape."""

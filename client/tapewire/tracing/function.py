@@ -27,7 +27,6 @@ from tapewire.tracing.arguments import Arguments, Declared, Parameters, Same, cl
 from tapewire.tracing.cache import Cache
 from tapewire.tracing.containers import Snapshot
 from tapewire.tracing.tracer import Entry, trace_call
-from tapewire.variable import Variable
 
 _WARN_AT = 5  # retraces
 
@@ -184,16 +183,29 @@ class TracedFunction:
         """The SHA-256 of the def's JSON."""
         return self.definition.id
 
-    def _result(self, given: Sequence[TensorType]) -> tuple[tree.Structure, list[TensorType], bool]:
-        """Its structure and types for inputs of these types, and whether it surely repeats."""
+    def _result(self, given: Sequence[TensorType]) -> tuple[tree.Structure, list[TensorType]]:
+        """Its structure and types, for inputs of these types."""
         program, inputs = self._entry.program, dict(zip(self._specs, given, strict=True))
         known = [inputs.get(x.what) if x.kind == "argument" else None for x in program.sources]
         found = program._types(program._bind(known))
         if found is None or any(x.kind != "output" for x in program.results):
             raise InvalidType("the function must return arrays whose shapes follow from its inputs")
-        reads = [x.what if x.kind == "capture" else None for x in program.sources] + self._leaves
-        has_state = program.takes or program.puts or any(isinstance(x, Variable) for x in reads)
-        return program.structure, [found[x.what] for x in program.results], not has_state
+        return program.structure, [found[x.what] for x in program.results]
+
+    def _changes_state(self) -> bool:
+        program = self._entry.program
+        return bool(program.definition._updates or program.takes or program.puts or program.writes)
+
+    def _repeatability(self) -> Callable[[], bool]:
+        """A test of whether a call then would surely give what a call now does."""
+        reads = [x.what for x in self._entry.program.sources if x.kind == "capture"] + self._leaves
+        values = [(x, x._own()) for x in reads if isinstance(x, Tensor)]
+        is_fixed = not self._changes_state() and not any(x._is_variable for x, _ in values)
+        return lambda: (
+            is_fixed
+            and all(x._own() is value for x, value in values)
+            and first_broken(self._entry.checks) is None
+        )
 
     def __str__(self) -> str:
         lines = self._entry.program.sites
@@ -227,7 +239,10 @@ class TracedFunction:
         if (broken := first_broken(self._entry.checks)) is not None:
             raise TraceError(f"`{broken.label}` has changed since this trace was made; trace again")
         if (slots := self._entry.admits(arguments)) is None:
-            raise InvalidValue("this trace was made for other Python numbers; trace again")
+            raise InvalidValue(
+                "this trace was made for other Python numbers, or another count of components; "
+                "trace again"
+            )
         return self._entry.run(arguments, slots)
 
 

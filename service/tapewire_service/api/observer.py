@@ -16,6 +16,8 @@ from tapewire_service.logs import request_id
 
 log = logging.getLogger("tapewire.requests")
 _ids = random.Random()
+_LISTS = "status devices/history functions sessions feeds admin/sessions admin/feeds"
+_POLLED = {*PROBES, "/metrics", *(f"/v1/{x}" for x in _LISTS.split())}
 _STARTS = ("http.response.start", "websocket.http.response.start", "websocket.accept")
 
 
@@ -50,7 +52,7 @@ class Observer:
         route, tenant = getattr(scope.get("route"), "path_format", ""), scope["state"].get("tenant")
         method = scope.get("method", "GET")
         self._traffic.record(method, route, status, seconds)
-        is_routine = status == 200 and route in (*PROBES, "/metrics")
+        is_routine = (method, status) == ("GET", 200) and route in _POLLED
         fields = {"method": method, "route": route, "status": status, "ms": round(seconds * 1e3, 1)}
         fields |= {
             "token_name": tenant and tenant.token.name,

@@ -68,6 +68,8 @@ class _Analysis:
             return self._indexes_apart(node)
         if not is_moved and not self.numbers.isdisjoint(inputs):
             return False
+        if op == "custom_gradient":  # its gradients have been expanded
+            return True
         if inner := graphs_of(node):
             return all(mixing(x, self._batch) is None for x in inner.values())
         if op in _EACH_ELEMENT:
@@ -91,6 +93,8 @@ class _Analysis:
             return [[i for i, (a, k, n, m) in enumerate(spans) if (a, k, n) != (0, 1, m)]] * 2
         if op == "matmul":
             return [[len(shapes[0]) - 1], [len(shapes[1]) - 2]]
+        if op == "solve":
+            return [range(len(shapes[0]))[-2:], [len(shapes[1]) - 2]]
         if op in linalg.OPS:
             return [
                 range(len(x))[-2:] if op != "pinv" or not i else () for i, x in enumerate(shapes)
@@ -106,6 +110,9 @@ class _Analysis:
         indices, axes = node.inputs[at:], self._axes(node.inputs[0])
         if not self.numbers.isdisjoint(node.inputs[:at]):
             return False
+        shape = self._types[node.inputs[0]].shape
+        if any(i < len(indices) and dims.name_of(shape[i]) != self._batch for i in axes):
+            return False  # a row's number is not where its block is
         if any((x in self.numbers) != (i in axes) for i, x in enumerate(indices)):
             return False
         return bool(axes) or node.op == "gather" or not any(map(self._axes, node.inputs))

@@ -20,6 +20,7 @@ from tapewire_service.runtime.promise import detached
 from tapewire_service.runtime.session import Session
 
 Arrays = Sequence[HostArray]
+Key = tuple[Export, Hashable]  # with the sizes on which requests must agree
 
 
 class _Request(NamedTuple):
@@ -62,7 +63,7 @@ class Serving:
 
     def __init__(self, session: Callable[[], AbstractContextManager[Session]]) -> None:
         self._session = session
-        self._open: dict[Hashable, _Batch] = {}
+        self._open: dict[Key, _Batch] = {}
         self._running: set[asyncio.Task[None]] = set()
 
     async def call(self, export: Export, arrays: Arrays) -> Arrays:
@@ -72,23 +73,26 @@ class Serving:
             with self._session() as session:
                 outputs: Arrays = await session.lane.run(partial(export.run, arrays, session.meter))
                 return outputs
-        key, loop = (export, *[x.shape[1:] for x in arrays]), asyncio.get_running_loop()
+        key, loop = (export, tuple([x.shape[1:] for x in arrays])), asyncio.get_running_loop()
         if key in self._open and self._open[key].rows + rows > limit:
-            self._start(export, key)
+            self._start(key)
         if (batch := self._open.get(key)) is None:
-            batch = self._open[key] = _Batch(
-                loop.call_later(delay / 1000, self._start, export, key)
-            )
+            batch = self._open[key] = _Batch(loop.call_later(delay / 1000, self._start, key))
         batch.requests.append(request := _Request(arrays, loop.create_future()))
         batch.rows += rows
         if batch.rows == limit:
-            self._start(export, key)
+            self._start(key)
         return await request.reply
 
-    def _start(self, export: Export, key: Hashable) -> None:
+    def flush(self) -> None:
+        """No request waits any longer for others."""
+        for key in [*self._open]:
+            self._start(key)
+
+    def _start(self, key: Key) -> None:
         (batch := self._open.pop(key)).timer.cancel()
         if requests := [x for x in batch.requests if not x.reply.done()]:
-            self._running.add(task := asyncio.create_task(self._serve(export, requests)))
+            self._running.add(task := asyncio.create_task(self._serve(key[0], requests)))
             task.add_done_callback(self._running.discard)
 
     async def _serve(self, export: Export, requests: Sequence[_Request]) -> None:

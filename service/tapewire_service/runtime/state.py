@@ -109,6 +109,7 @@ class Runtime:
         self.stopping, deadline = True, time.monotonic() + _WINDING_DOWN
         for tenant in self.tenants.values():
             tenant.refusal = Unavailable(_STOPPING)
+            tenant.serving.flush()
         for namespace in self.namespaces.values():
             namespace.feeds.shut(_STOPPING)
         lanes = [session.lane for _, session in self.sessions()]

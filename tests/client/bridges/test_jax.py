@@ -73,9 +73,9 @@ def test_backward_does_not_repeat_the_forward_pass_and_the_pullback_holds_the_ta
     assert session.stats()["tapes"] == 1
     del pullback
     assert (session.stats()["tapes"], session.stats()["live_bytes"]) == (0, base)
-    total, slope = jax.jit(jax.value_and_grad(lambda x: (dropout(x) * x).sum()))(x)
-    assert 0 < total == slope.sum() / 2 < 1000
-    assert (session.stats()["tapes"], session.stats()["live_bytes"]) == (0, base)
+    w = tw.Variable(3.0)
+    np.testing.assert_array_equal(jax.jit(jax.grad(lambda x: wrap(lambda x: x * w)(x).sum()))(x), 3)
+    assert session.stats()["tapes"] == 0
 
 
 def test_jax_arrays_are_inputs():
@@ -94,7 +94,19 @@ print(jax.jit(jax.grad(wrap(lambda x: (x * np.float64(3)).sum())))(np.ones(2))._
     assert run_python(code, TAPEWIRE_URL=server.url).stdout == "Array([3., 3.], dtype=float32)\n"
 
 
-def test_compiled_code_never_silently_runs_a_function_with_state_again():
+def test_staged_code_never_repeats_or_drops_a_change_of_state():
     rng = tw.random.Generator(0)
+    noisy = wrap(lambda x: (x * rng.random()).sum())
+    for stage in (jax.jit, jax.vmap, lambda f: jax.grad(jax.checkpoint(f))):
+        with pytest.raises(tw.TraceError, match="draws random numbers"):
+            stage(noisy)(jnp.ones(2))
+
+
+@pytest.mark.parametrize("make", [tw.asarray, tw.Variable])
+def test_a_second_pullback_of_compiled_code_never_sees_later_state(make):
+    w, x = make([2.0]), jnp.ones(1)
+    _, pullback = jax.vjp(jax.jit(wrap(lambda x: x * w)), x)
+    assert pullback(x)[0] == 2
+    w *= 5
     with pytest.raises(Exception, match="cannot be run again"):
-        jax.jit(jax.jacrev(wrap(lambda x: x * rng.random(2))))(jnp.ones(2)).block_until_ready()
+        pullback(x)[0].block_until_ready()

@@ -87,3 +87,14 @@ def test_torch_tensors_are_inputs():
         double(x.requires_grad_())
     with pytest.raises(TypeError, match="cannot change its arguments"):
         wrap(lambda x: np.negative(x, out=x))(x)
+
+
+def test_a_captured_parameter_is_neither_cut_off_nor_stale():
+    linear, x = torch.nn.Linear(2, 1), torch.ones(1, 2)
+    for mode in (torch.enable_grad, torch.no_grad):
+        with mode(), pytest.raises(ValueError, match="make it an argument"):
+            wrap(lambda x: x @ linear.weight.T)(x)
+    frozen = wrap(lambda x: x * linear.weight.detach())
+    for _ in range(2):
+        assert frozen(x).equal(linear.weight)
+        linear.weight.data += 1

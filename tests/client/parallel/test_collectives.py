@@ -169,3 +169,28 @@ def test_sessions_that_order_the_devices_differently_do_not_deadlock(pair_server
     assert ends == [120, 121, 122, 123]
     for session in sessions:
         session.close()
+
+
+@pytest.mark.parametrize("how", [lambda f: f, tw.function])
+def test_the_gradient_of_an_ordinary_source_is_one_tensor_to_an_outer_tape(pair, how):
+    @how
+    def curvature(w, x):
+        with tw.GradientTape() as outer:
+            outer.watch(w)
+            with tw.GradientTape() as inner:
+                inner.watch(w)
+                y = (w**3 * x).sum()
+            slope = inner.gradient(y, w)
+        return outer.gradient(slope, w)
+
+    found = curvature(tw.asarray(2.0), pair.pack([[1.0, 2.0], [3.0, 4.0, 5.0]]))
+    assert_same(pair.unpack(found), (6.0 * 2 * 15,) * 2)
+
+
+def test_a_trace_that_learns_too_late_that_it_is_parallel_says_so(pair):
+    x, w = pair.pack([1.0, 2.0]), tw.asarray(5.0)
+    f = tw.function(lambda w: tw.all_gather(w).sum() + x)
+    with pytest.raises(tw.TraceError, match="inside `with`"):
+        f(w)
+    with pair:
+        assert_same(pair.unpack(f(w)), (11.0, 12.0))

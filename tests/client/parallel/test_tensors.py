@@ -156,6 +156,9 @@ def test_each_component_has_its_own_feed_items(pair, name):
         assert_same(pair.unpack(step()), (2 * A, 2 * B))
         with pytest.raises(tw.FeedClosed, match="only 1 item"):
             step()
+        for eager in (rows.dequeue, lambda: sums.enqueue(A[0])):
+            with pytest.raises(ValueError, match="in a traced function"):
+                eager()
     assert_same([sums.dequeue(), sums.dequeue(), rows.dequeue()], [A.sum(0), B.sum(0), A])
 
 

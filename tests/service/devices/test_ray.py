@@ -111,6 +111,18 @@ def test_a_quota_holds_on_a_worker(tmp_path, front):
             tw.wait(tw.function(endless)(np.ones(10_000)))
 
 
+def test_a_stop_keeps_the_variables_of_the_workers(tmp_path, front):
+    flags = ["--data-dir", tmp_path, "--ray", front.cluster.address, "--devices", ""]
+    for lap in range(2):
+        with servers.in_process(*flags, **front.cluster.environment) as second:
+            with tw.connect(second.url):
+                pair = tw.ParallelDevice(["cpu:0", "cpu:1"])
+                v = tw.Variable.open("v") if lap else tw.Variable(pair.pack([1, 2]), name="v")
+                assert_same(pair.unpack(v.assign_add(10)), (11 + 10 * lap, 12 + 10 * lap))
+            second.terminate()
+            assert second.wait(30) == 0, second.log()
+
+
 def test_training_goes_on_from_a_checkpoint_after_a_node_is_replaced():
     data = np.random.default_rng(0).normal(size=(2, 300))  # large enough to be uploaded, once
     with cluster.served() as front, tw.connect(front.url) as session:
