@@ -1,7 +1,6 @@
 """Tokens: their namespaces, scopes and quotas."""
 
 import functools
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -171,15 +170,16 @@ def test_endless_calls_on_every_place_do_not_starve_another_session(lab, name):
         session.cancel(), session.close()
 
 
-def test_turns_go_round_in_order():
-    turns, order, start = Turns(1), [], threading.Barrier(3)
+def test_turns_go_round_in_order(monkeypatch):
+    monkeypatch.setattr("tapewire_service.devices.turns.SLICE", 60)
+    turns, order, busy = Turns(1), [], {*"abc"}
 
     def work(who):
-        start.wait()
         for _ in range(5):
-            end = turns.take(who)
+            turns.take(who)
             order.append(who)
-            until(lambda: len(turns._line) == 2 or time.monotonic() > end + 0.1)  # noqa: B023
+            until(lambda: len(turns._line) == len(busy) - 1)
+        busy.remove(who)
         turns.leave(who)
 
     with ThreadPoolExecutor(3) as pool:
