@@ -90,14 +90,52 @@ _STEPS = [
 ]
 
 
-def random_function(seed, length=14):
+UNCHANGING = {
+    "itself": lambda c: c,
+    "times one": lambda c: c * 1.0,
+    "stop_gradient": lambda c: tw.stop_gradient(c) if isinstance(c, tw.Tensor) else c,
+    "transposed twice": lambda c: c.T.T,
+    "first power": lambda c: c**1,
+    "cast": lambda c: c.astype(c.dtype),
+    "real": lambda c: np.real(np.conj(c)),
+    "squeezed": lambda c: c[None].squeeze(0),
+}
+
+
+def _carrying(same, kind, trips):
+    """A step that hands `a` through control flow, and then computes on it."""
+
+    def body(state):
+        return same(state[0]), np.tanh(state[1] + state[0]), state[2] + 1
+
+    def step(a, b):
+        state = a, b, 0
+        if kind == "scan":
+            state = tw.scan(lambda s, _: (body(s), None), state, None, length=trips)[0]
+        elif kind == "while":
+            state = tw.while_loop(lambda s: s[2] < trips, body, state)
+        else:
+            state = tw.cond(b[0, 0] > 0, body, lambda s: s, state)
+        return state[0] * 0.5 + state[1]
+
+    return step
+
+
+CARRIES = [
+    _carrying(same, kind, trips)
+    for same in UNCHANGING.values()
+    for kind, trips in [("scan", 0), ("scan", 2), ("while", 0), ("while", 2), ("cond", 1)]
+]
+
+
+def random_function(seed, length=14, more=()):
     """A function of three square matrices, whose values are shared, viewed and returned freely.
 
-    Their side must be a multiple of 3.
+    Their side must be a multiple of 3. It draws from `more` steps too.
     """
-    rng = np.random.default_rng(seed)
+    rng, choices = np.random.default_rng(seed), [*_STEPS, *more]
     steps = [
-        (_STEPS[rng.integers(len(_STEPS))], *rng.integers(-3 - i, 0, 2) // (1 + i % 3))
+        (choices[rng.integers(len(choices))], *rng.integers(-3 - i, 0, 2) // (1 + i % 3))
         for i in range(length)
     ]
     returned = [-1, *rng.integers(length + 3, size=2)]

@@ -36,6 +36,8 @@ def dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 def _view(node: Node, x: Layout, shape: tuple[int, ...]) -> Layout | None:
     offset = x.offset
+    if node.op in ("identity", "stop_gradient"):
+        return x
     if node.op == "broadcast":
         kept = (0 if n == 1 else s for n, s in zip(x.shape, x.strides, strict=True))
         strides = (*[0] * (len(shape) - len(x.shape)), *kept)

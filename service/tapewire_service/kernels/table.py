@@ -212,7 +212,7 @@ KERNELS: dict[str, Kernel] = {
     "iota": lambda xp, size: xp.arange(size, dtype=INT64),
     "identity": lambda xp, x: x,
     "stop_gradient": lambda xp, x: x,
-    "reassign": lambda xp, old, new: new,
+    "reassign": lambda xp, old, new: new.copy(),
     "broadcast": lambda xp, x, shape: xp.broadcast_to(x, shape),
     "reshape": lambda xp, x, shape: x.reshape(shape),
     "transpose": lambda xp, x, axes: x.transpose(axes),

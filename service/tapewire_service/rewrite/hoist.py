@@ -69,7 +69,10 @@ def _hoistable(graph: Graph, fixed: Collection[str]) -> list[str]:
 
 
 def add_loop(builder: Builder, loop: Loop, outputs: Sequence[str] | None = None) -> list[str]:
-    """Add a loop, with unchanged carries as captures and with invariant work ahead of it."""
+    """Add a loop, with unchanged carries as captures and with invariant work ahead of it.
+
+    Unless `outputs` names the results, that of an unchanged carry is its operand.
+    """
     graphs = [merged(x) for x in (loop.body, loop.test) if x is not None]
     body, first, count = graphs[0], len(loop.captures), len(loop.carries)
     unchanged = [j for j in range(count) if body.outputs[j] == body.inputs[first + j]]
@@ -99,5 +102,8 @@ def add_loop(builder: Builder, loop: Loop, outputs: Sequence[str] | None = None)
     )
     builder.add(*lighter.node(), pick(names, kept))
     for j in unchanged:
-        builder.add("identity", [loop.carries[j]], {}, [names[j]])
+        if outputs is None:
+            names[j] = loop.carries[j]
+        else:
+            builder.add("identity", [loop.carries[j]], {}, [names[j]])
     return names

@@ -12,16 +12,17 @@ from tapewire_service.compiler.policy import Policy
 from tapewire_service.compiler.reductions import stage_reductions
 from tapewire_service.compiler.simplify import simplify
 from tapewire_service.kernels.interpreter import interpret
-from tests.support.graphs import graph_of, random_function, run_on
+from tests.support.graphs import CARRIES, graph_of, random_function, run_on
 
 # Under this every pass acts on small arrays, and no tile fits them evenly.
 EAGER = Policy(POINTWISE, min_rewritten=0, max_row=40, task_elements=10, column_rows=4)
 SEEDS = range(100, 124)
 
 
-def case(seed):
+def case(seed, more=()):
     """Odd seeds give a gradient."""
-    f, args = random_function(seed, 8), [*np.random.default_rng(seed).normal(size=(3, 15, 15))]
+    f = random_function(seed, 8, more)
+    args = [*np.random.default_rng(seed).normal(size=(3, 15, 15))]
     slopes = tw.grad(lambda *xs: sum((y * y).sum() for y in f(*xs)), (0, 1, 2))
     return graph_of(slopes if seed % 2 else f, *args), args
 
@@ -38,9 +39,10 @@ def test_a_rewritten_graph_gives_the_same(seed):
         assert_close(interpret(rewritten, args), interpret(graph, args))
 
 
+@pytest.mark.parametrize("more", [(), CARRIES], ids=["straight", "carries"])
 @pytest.mark.parametrize("seed", SEEDS)
-def test_a_plan_with_every_pass_gives_the_same_and_leaves_its_inputs(backend, seed):
-    device, (graph, args) = copy.copy(backend), case(seed)
+def test_a_plan_with_every_pass_gives_the_same_and_leaves_its_inputs(backend, seed, more):
+    device, (graph, args) = copy.copy(backend), case(seed, more)
     device.policy, given = EAGER, [x.copy() for x in args]
     assert_close(run_on(device, graph, given)[0], interpret(graph, args))
     np.testing.assert_array_equal(given, args)
