@@ -7,9 +7,12 @@ from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from tapewire.errors import Error
 from tapewire.ir.builder import Builder
 from tapewire.ir.control import LOOPS, NESTING, Loop, graphs_of
+from tapewire.ir.dtypes import is_inexact
 from tapewire.ir.elementwise import POINTWISE
 from tapewire.ir.graph import Graph, Node
 from tapewire.ir.literal import Constant
@@ -21,6 +24,8 @@ from tapewire_service.rewrite.hoist import add_loop
 from tapewire_service.rewrite.prune import prune
 
 _REARRANGING = frozenset({"broadcast", "reshape", "transpose", "slice", "windows"})
+# Adding to only some rows goes over them several times, which a small total does not repay.
+_PASSES, _SMALL_TOTAL = 4, 64 * 1024  # the second is in bytes
 
 
 def simplify(graph: Graph) -> Graph:
@@ -122,11 +127,29 @@ class _Rewriter:
             node.op == "update_slice" and is_large_part(part, whole, node.attrs["steps"])
         ):
             return None
-        if node.op != "scatter_add":
-            window = {**node.attrs, "sizes": self.builder.types[new].shape}
-            old = self._emit(node.op.replace("update_", ""), [total, *indices], window)
-            new = self._emit("add", [old, new], {})
+        if node.op == "scatter_add":
+            return self._add_rows(total, new, indices)
+        window = {**node.attrs, "sizes": self.builder.types[new].shape}
+        old = self._emit(node.op.replace("update_", ""), [total, *indices], window)
+        new = self._emit("add", [old, new], {})
         return self._emit(node.op, [total, new, *indices], node.attrs)
+
+    def _add_rows(self, total: str, terms: str, indices: Sequence[str]) -> str | None:
+        """Terms at a repeated index are summed first, as one by one a large total would lose them.
+
+        The rows that they go to are set aside meanwhile, so the sums need no memory of their own.
+        """
+        whole, part, index = self.builder.types_of([total, terms, indices[0]])
+        if math.prod(index.sizes) <= 1 or not is_inexact(whole.dtype):
+            return self._emit("scatter_add", [total, terms, *indices], {})
+        if whole.nbytes <= max(_SMALL_TOTAL, _PASSES * part.nbytes):
+            return None
+        old = self._emit("gather", [total, *indices], {})
+        zeros = self._fill(Constant.of(np.zeros((), whole.dtype)), part.sizes)
+        cleared = self._emit("scatter", [total, zeros, *indices], {})
+        summed = self._emit("scatter_add", [cleared, terms, *indices], {})
+        new = self._emit("add", [old, self._emit("gather", [summed, *indices], {})], {})
+        return self._emit("scatter", [summed, new, *indices], {})
 
     def _transposed(self, x: str, axes: tuple[int, ...], is_only_use: bool) -> str:
         """A product that is wanted only as its transpose is computed that way round."""

@@ -1,0 +1,48 @@
+"""However a sum is rewritten or laid out, it loses no more than NumPy's does."""
+
+import numpy as np
+import pytest
+
+import tapewire as tw
+from tests.support.graphs import graph_of, run_on
+from tests.support.oracles import assert_same
+
+RNG = np.random.default_rng(0)
+
+
+def plus_scattered(total, terms, *at):
+    part = np.zeros_like(total)
+    np.add.at(part, at, terms)
+    return total + part
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "complex64", "int32"])
+@pytest.mark.parametrize(
+    ("shape", "axes", "count"),
+    [((2,), 1, 5000), ((40_000,), 1, 5000), ((9000, 5), 1, 900), ((90, 100, 5), 2, 900)],
+)
+def test_terms_at_a_repeated_index_are_summed_before_they_meet_a_total(
+    backend, dtype, shape, axes, count
+):
+    large = 1000 if dtype == "int32" else 4 / np.finfo(dtype).eps
+    total = (large * RNG.uniform(1, 2, shape)).astype(dtype)
+    terms = RNG.integers(1, 3, (count, *shape[axes:])).astype(dtype)
+    args = [total, terms, *RNG.integers(-2, 2, (axes, count))]
+    (found,), _ = run_on(backend, graph_of(plus_scattered, *args), [x.copy() for x in args])
+    assert_same(found, plus_scattered(*args), exact=True)
+
+
+def test_so_are_those_of_a_gathers_gradient(session):
+    w, at = np.full(2**19, 20, np.float32), np.zeros(2**16, int)
+    slopes = tw.function(tw.grad(lambda w, at: (w * w).sum() + w[at].mean() / 64))(w, at)
+    assert_same(slopes[:2], np.array([40 + 1 / 64, 40], np.float32), exact=True)
+
+
+def test_the_gradient_of_a_tied_table_takes_no_second_table(backend):
+    table, at = RNG.normal(size=(4000, 64)), np.array([3, 7, 3])
+    slopes = tw.grad(lambda table, at: (table[at] @ table.T).sum())
+    (found,), plan = run_on(backend, graph_of(slopes, table, at), [table, at])
+    expected = np.tile(table[at].sum(axis=0), (len(table), 1))
+    np.add.at(expected, at, table.sum(axis=0))
+    assert_same(found, expected)
+    assert plan.peak_bytes < 1.2 * table.nbytes
