@@ -46,3 +46,23 @@ def test_the_gradient_of_a_tied_table_takes_no_second_table(backend):
     np.add.at(expected, at, table.sum(axis=0))
     assert_same(found, expected)
     assert plan.peak_bytes < 1.2 * table.nbytes
+
+
+def error(found, exact):
+    return (abs(found - exact) / abs(exact)).max()
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x: x[:, 0] @ x[:, 1],
+        lambda x: x.ravel()[::3] @ x.ravel()[1::3],
+        lambda x: x.ravel() @ x.ravel(),
+        lambda x: x.reshape(3, -1, 2)[:, None, :, 0] @ x.reshape(3, -1, 2)[..., 1:],
+    ],
+)
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_long_dot_product_is_numpys(server, f, dtype):
+    x = RNG.random((3 << 17, 2)).astype(dtype)
+    (found,), _ = run_on(server.runtime.devices.first, graph_of(f, x), [x])
+    assert_same(found, f(x), exact=True)

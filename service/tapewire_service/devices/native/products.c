@@ -11,10 +11,11 @@ typedef struct {
     i64 height, width, down, across; /* of a tile, and how many there are each way */
 } Product;
 
-static void *gemm[2], *gemv[2]; /* for floats and doubles, with 64-bit integers */
+static void *gemm[2], *gemv[2], *dot[2]; /* for floats and doubles, with 64-bit integers */
 
-void use_blas(void *sgemm, void *dgemm, void *sgemv, void *dgemv) {
+void use_blas(void *sgemm, void *dgemm, void *sgemv, void *dgemv, void *sdot, void *ddot) {
     gemm[0] = sgemm, gemm[1] = dgemm, gemv[0] = sgemv, gemv[1] = dgemv;
+    dot[0] = sdot, dot[1] = ddot;
 }
 
 /* Says whether BLAS can read the last two axes. The stride of an axis of one element is free. */
@@ -31,7 +32,10 @@ static int describe(Array *array, i64 size, Matrix *out) {
 }
 
 #define CALL(T, which)                                                                            \
-    if (q->n == 1 || q->m == 1) { /* z = matrix . vector, with the matrix as it is stored */      \
+    if (q->n == 1 && q->m == 1) /* as NumPy does: gemv would add strided terms in turn */         \
+        *(T *)z = 0 + ((T (*)(i64, void *, i64, void *, i64))dot[which])(                         \
+            q->k, x, q->x.across / q->size, y, q->y.down / q->size);                              \
+    else if (q->n == 1 || q->m == 1) { /* z = matrix . vector, with the matrix as it is stored */ \
         const Matrix *matrix = q->n == 1 ? &q->x : &q->y;                                         \
         const i64 count = m * n, is_plain = (matrix->order == PLAIN) == (q->n == 1);              \
         ((void (*)(int, int, i64, i64, T, void *, i64, void *, i64, T, void *, i64))gemv[which])( \

@@ -73,7 +73,7 @@ class Native:
         found = threadpoolctl.ThreadpoolController().select(internal_api="openblas")
         for controller in found.lib_controllers:
             with contextlib.suppress(AttributeError):
-                names = [f"scipy_cblas_{x}64_" for x in ("sgemm", "dgemm", "sgemv", "dgemv")]
+                names = [f"scipy_cblas_{t}{x}64_" for x in ("gemm", "gemv", "dot") for t in "sd"]
                 self._library.use_blas(
                     *[ctypes.cast(controller.dynlib[x], c_void_p) for x in names]
                 )
