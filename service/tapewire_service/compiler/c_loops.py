@@ -19,14 +19,15 @@ from tapewire.ir.graph import Graph, Node
 from tapewire.ir.ops import VIEWS
 from tapewire_service.compiler import c_source
 from tapewire_service.compiler.draft import Draft
-from tapewire_service.compiler.expressions import combined, stored_type
+from tapewire_service.compiler.expressions import combined, define, loaded, stored_type, to_store
 from tapewire_service.compiler.kernel import Launch
 from tapewire_service.compiler.layout import dense_strides, is_view
 from tapewire_service.compiler.policy import Policy
+from tapewire_service.compiler.reductions import COMBINERS
 from tapewire_service.compiler.schedule import schedule
 
 PAUSED, ENDED, FAILS = range(3)
-_POLICY = Policy(POINTWISE, min_rewritten=1 << 62, column_rows=1 << 30, task_elements=1 << 30)
+_POLICY = Policy(POINTWISE, min_rewritten=1 << 62, task_elements=1 << 30)
 _MAX_BYTES, _MAX_PRODUCT, _MAX_STEPS = 128 * 1024, 4096, 200
 _WORK = 1 << 21  # elements in a range of trips, which then takes about a millisecond
 
@@ -161,6 +162,20 @@ class _Writer:
         self.copy(target, source, add=op == "scatter_add")
         self.lines.append("}")
 
+    def _fold(self, op: str, parts: _Array) -> _Array:
+        """Combines, as a tree and in place, what a kernel's blocks of rows have left."""
+        dtype, count, width = parts.dtype, int(parts.shape[0]), int(parts.strides[0])
+        here, there = (f"{parts.pointer}[{i} * {width} + j]" for i in ("i", "(i + reach)"))
+        self.lines += [
+            f"for (i64 reach = 1; reach < {count}; reach *= 2)",
+            f"for (i64 i = 0; i + reach < {count}; i += 2 * reach)",
+            f"for (i64 j = 0; j < {width}; j++) {{",
+            define(0, dtype, loaded(dtype, here)),
+            define(1, dtype, loaded(dtype, there)),
+            f"{here} = {to_store(dtype, combined(op, dtype, 'v0', 'v1'))}; }}",
+        ]
+        return parts.part(["0"], parts.shape[1:])
+
     def _node(self, node: Node, xs: Sequence[_Array], graph: Graph) -> list[_Array]:
         op, attrs, dtype = node.op, node.attrs, graph.types[node.outputs[0]].dtype
         shape = graph.types[node.outputs[0]].sizes
@@ -235,7 +250,7 @@ class _Writer:
     def graph(self, source: Graph, inputs: Sequence[_Array]) -> list[_Array]:
         """Writes the graph's steps. The inputs are dense."""
         graph, layouts, steps = schedule(_products_as_sums(source), _POLICY)
-        bases = dict(zip(graph.inputs, inputs, strict=True))
+        bases, parts = dict(zip(graph.inputs, inputs, strict=True)), set[str]()
 
         def view(name: str) -> _Array:
             base, offset, shape, strides, _ = layouts[name]
@@ -249,8 +264,13 @@ class _Writer:
                     {x: self.local(graph.types[x].dtype, graph.types[x].sizes) for x in step.stores}
                 )
                 self._launch(step, [bases[x] for x in (*step.reads, *step.stores)])
+                if step.tiling.blocks > 1:
+                    stores = zip(step.stores, step.kernel.stores, strict=True)
+                    parts.update(x for x, store in stores if store.kind in COMBINERS)
             elif not isinstance(step, Node):
                 raise _Unfit
+            elif parts.intersection(step.inputs):
+                bases[step.outputs[0]] = self._fold(step.op, bases[step.inputs[0]])
             elif not is_view(step.outputs[0], layouts):
                 bases.update(
                     zip(

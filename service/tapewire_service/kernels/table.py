@@ -29,10 +29,10 @@ from tapewire_service.kernels import indexing
 from tapewire_service.kernels.collectives import COLLECTIVE_KERNELS
 from tapewire_service.kernels.fourier import FOURIER_KERNELS
 from tapewire_service.kernels.linalg import LINALG_KERNELS
+from tapewire_service.kernels.sums import needs_tree, tree_sum
 from tapewire_service.kernels.threefry import threefry
 from tapewire_service.kernels.updates import IN_PLACE
 
-_MANY_ROWS, _RUN = 64, 4  # a sum of more rows is a tree, with so many to each branch
 Kernel = Callable[..., Any]
 
 
@@ -135,15 +135,10 @@ def _accumulating(name: str) -> Kernel:
 
 
 def _sum(xp: Any, x: Any, axes: tuple[int, ...]) -> Any:
-    """NumPy adds an array's rows in turn, so many rows are added as a tree of short runs."""
     total = x.astype(_wide(x.dtype), copy=False)
-    is_long = axes == (0,) and x.ndim > 1 and x.shape[0] > _MANY_ROWS and x.flags.c_contiguous
-    if is_long and total.dtype.kind in "fc" and xp.__name__ == "numpy":
-        while len(total) > _RUN:
-            runs, rest = divmod(len(total), _RUN)
-            parts = total[rest:].reshape(runs, _RUN, *x.shape[1:]).sum(axis=1)
-            parts[0] += total[:rest].sum(axis=0)
-            total = parts
+    is_rounded = total.dtype.kind in "fc" and xp.__name__ == "numpy"
+    if is_rounded and needs_tree(total.shape, total.strides, axes):
+        return tree_sum(total, axes).astype(x.dtype, copy=False)
     return total.sum(axis=axes).astype(x.dtype, copy=False)
 
 

@@ -7,6 +7,7 @@ import tapewire as tw
 from tapewire_service.devices import cpu
 from tapewire_service.kernels.interpreter import interpret
 from tests.support.graphs import graph_of, random_function, run_on
+from tests.support.oracles import assert_same
 
 RNG = np.random.default_rng(0)
 V, W, XS = RNG.normal(size=9), RNG.normal(size=(9, 9)) / 4, RNG.normal(size=(50, 9))
@@ -89,6 +90,34 @@ def test_a_random_body_gives_the_same(server, written, seed):
 
     args = np.random.default_rng(seed).normal(size=(3, 6, 6))
     check(server, lambda *xs: tw.scan(step, [*xs], None, length=33)[0], *args)
+    assert written == [True]
+
+
+def each_trip(server, f, x):
+    """What the last trip of a long loop makes of `x`."""
+
+    def looped(x):
+        return tw.scan(lambda c, _: (c * c, f(x * c)), x.dtype.type(1), None, length=33)[1]
+
+    return [y[-1] for y in run_on(server.runtime.devices.first, graph_of(looped, x), [x])[0]]
+
+
+def test_a_sum_down_long_columns_is_as_accurate_as_outside_a_loop(server, written):
+    x = np.full((100_001, 2), 0.1, np.float32)
+    (found,) = each_trip(server, lambda x: x.sum(axis=0), x)
+    assert written == [True]
+    assert np.all(abs(found - x.sum(axis=0, dtype=float)) <= 12 * np.spacing(found))
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float64", "int8"])
+@pytest.mark.parametrize("rows", [64, 65, 450])
+def test_every_block_of_a_column_counts(server, written, dtype, rows):
+    def f(x):
+        return [g(x, axis=0) for g in (np.sum, np.max, np.min)]
+
+    x = np.random.default_rng(rows).integers(-3, 4, (rows, 3)).astype(dtype)
+    x[-1, 0], x[-1, 1], x[rows // 2, 2] = 9, -9, 9
+    assert_same(each_trip(server, f, x), f(x), exact=True)
     assert written == [True]
 
 

@@ -1,9 +1,12 @@
 """However a sum is rewritten or laid out, it loses no more than NumPy's does."""
 
+import math
+
 import numpy as np
 import pytest
 
 import tapewire as tw
+from tapewire_service.kernels.table import KERNELS
 from tests.support.graphs import graph_of, run_on
 from tests.support.oracles import assert_same
 
@@ -48,10 +51,6 @@ def test_the_gradient_of_a_tied_table_takes_no_second_table(backend):
     assert plan.peak_bytes < 1.2 * table.nbytes
 
 
-def error(found, exact):
-    return (abs(found - exact) / abs(exact)).max()
-
-
 @pytest.mark.parametrize(
     "f",
     [
@@ -66,3 +65,48 @@ def test_a_long_dot_product_is_numpys(server, f, dtype):
     x = RNG.random((3 << 17, 2)).astype(dtype)
     (found,), _ = run_on(server.runtime.devices.first, graph_of(f, x), [x])
     assert_same(found, f(x), exact=True)
+
+
+def scrambled(rng, shape, dtype):
+    """Tenths, whose errors all lean one way, with their axes in any order and direction."""
+    order = rng.permutation(len(shape))
+    stored = np.full([shape[axis] for axis in order], 0.1, dtype).transpose(np.argsort(order))
+    return stored[tuple(slice(None, None, x) for x in rng.choice([1, 1, -1], len(shape)))]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "complex64"])
+@pytest.mark.parametrize(
+    ("shape", "axes"),
+    [
+        ((50_001, 2), (0,)),
+        ((2, 50_002, 2), (1,)),
+        ((2, 50_003, 2), (0, 1)),
+        ((50_000, 2, 2), (0, 2)),
+        ((300, 2, 300), (0, 2)),
+        ((15, 17, 2, 19, 21), (0, 1, 3, 4)),
+        ((3,) * 10 + (2,), (*range(10),)),
+        ((50_000, 3), (0, 1)),
+    ],
+)
+def test_the_librarys_sum_is_a_tree_in_any_layout(dtype, shape, axes):
+    rng, count = np.random.default_rng(0), math.prod(shape[axis] for axis in axes)
+    tenth = np.array(0.1, dtype)
+    for x in np.broadcast_to(tenth, shape), *(scrambled(rng, shape, dtype) for _ in range(8)):
+        exact = np.full(x.sum(axes).shape, tenth.item() * count, dtype)
+        assert_same(np.asarray(KERNELS["sum"](np, x, axes)), exact, ulps=12)
+        whole = np.zeros_like(x)
+        whole[...] = rng.integers(-9, 10, shape)
+        assert_same(KERNELS["sum"](np, whole, axes), whole.sum(axes), exact=True)
+
+
+@pytest.mark.parametrize(
+    ("f", "shape"),
+    [
+        (lambda x: (x.transpose(0, 2, 1) ** 2).mean(1), (2, 2, 100_000)),
+        (lambda x: (x.transpose(1, 0, 2) * 2).sum((0, 2)), (2, 50_000, 2)),
+        (lambda x: (x.transpose(0, 2, 1) * (1 + 1j)).sum((0, 1)), (1, 2, 100_000)),
+    ],
+)
+def test_so_a_sum_across_a_stored_transpose_is_accurate(session, f, shape):
+    x = np.full(shape, 0.1, np.float32)
+    assert_same(tw.function(f)(x), f(x.astype(float)).astype(f(x).dtype), ulps=12)
