@@ -118,6 +118,7 @@ class _Writer:
         self._symbols = {name: f"v{i}" for i, name in enumerate(inputs)}
         self._views: dict[str, Node] = {}  # not written until something reads them
         self._fresh: set[str] = set()  # what is surely not in borrowed memory
+        self._returned = {self._memory.base(x) for x in steps.graph.outputs}
         self._lines: list[_Line] = []
         self._kernels = len(steps.launches)
 
@@ -139,6 +140,13 @@ class _Writer:
             self._call(view)
         return self._symbols[name]
 
+    def _writable(self, view: Node) -> Node:
+        """All of an array may be overwritten, and NumPy's broadcasts and windows are read-only."""
+        if not self._memory.is_whole(name := view.outputs[0]):
+            return view
+        base, _, shape, _, _ = self._layouts[name]
+        return view._replace(op="reshape", inputs=(base,), attrs={"shape": shape})
+
     def _assign(self, node: Node, value: str) -> None:
         targets = ", ".join(map(self._local, node.outputs))
         self._lines.append(_Line(f"{targets} = {value}", node.inputs, node.outputs, [node.origin]))
@@ -149,7 +157,9 @@ class _Writer:
         operands = [self._read(operand) for operand in node.inputs]
         shares = is_view(name, self._layouts)
         if node.op == "constant" or (shares and operands[0] in self._namespace):
-            self._symbols[name] = self._global(kernel(*map(self._namespace.get, operands)))
+            value = kernel(*map(self._namespace.get, operands))
+            # A constant is read-only, and a variable may outlive the plan that returned it.
+            self._symbols[name] = self._global(value.copy() if name in self._returned else value)
             return
         call = f"{self._global(kernel)}({', '.join(operands)})"
         if not shares:  # what is stored must be a dense array, and never a NumPy scalar
@@ -266,10 +276,10 @@ class _Writer:
             code = f"{self._global(check_exponent)}(xp, {self._read(step.exponent)})"
             self._lines.append(_Line(code, [step.exponent], [], [step.origin]))
         elif self._memory.base(step.outputs[0]) != step.outputs[0]:
-            self._views[step.outputs[0]] = step
+            self._views[step.outputs[0]] = self._writable(step)
         else:
             made = step.outputs
-            if step.op == "empty":
+            if step.op == "empty" or (step.op == "reshape" and not self._memory.size(made[0])):
                 self._lines.append(_Line(self._allocate(made[0]), [], made))
             elif step.op in NESTING:
                 scratch = self._nested(step)

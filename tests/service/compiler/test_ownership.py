@@ -1,14 +1,15 @@
-"""A plan overwrites only memory that is its own."""
+"""A plan overwrites only memory that is its own, and all of that can be written."""
 
 import numpy as np
 import pytest
+from numpy.lib.stride_tricks import sliding_window_view
 
 import tapewire as tw
 from tapewire.ir.ops import VIEWS
 from tapewire_service.compiler.layout import is_view, lay_out
 from tapewire_service.kernels import interpreter
 from tapewire_service.kernels.table import KERNELS
-from tests.support.graphs import UNCHANGING, graph_of
+from tests.support.graphs import UNCHANGING, graph_of, run_on
 from tests.support.oracles import assert_same
 from tests.support.programs import PYTHON
 from tests.support.records import RECORDS
@@ -97,3 +98,56 @@ def test_only_what_is_laid_out_as_a_view_shares_an_operands_memory(session, monk
         captured = [rng.random(x.sizes) for x in graph.types_of(graph.inputs[len(args) :])]
         interpreter.interpret(graph, [*args, *captured])
     assert seen >= {*VIEWS, "reassign"} - {"reshape"}
+
+
+ALL_OF_IT = {
+    "a new axis": lambda x: np.broadcast_to(x, (1, *x.shape)),
+    "one row of many": lambda x: np.broadcast_to(x, (3, *x.shape))[1],
+    "one window": lambda x: sliding_window_view(x, len(x), axis=0).transpose(0, 2, 1),
+    "windows of one": lambda x: sliding_window_view(x, 1, axis=0),
+    "nothing": lambda x: np.broadcast_to(x[0], (0, 3, 64)).reshape(0, 3),
+}
+
+
+@pytest.mark.parametrize("view", ALL_OF_IT.values(), ids=ALL_OF_IT)
+def test_a_view_of_all_of_an_array_can_be_written(device, view):
+    def patched(y):
+        y = y.copy()
+        y[..., 0] = 7
+        return y
+
+    def f(control, x):
+        looped = control.scan(lambda y, _: (patched(y), None), view(x * 3), None, length=2)[0]
+        return patched(view(x * 2)), looped, np.exp(view(x @ x / 999))
+
+    assert_same(tw.function(lambda x: f(tw, x))(X), f(PYTHON, X))
+
+
+@pytest.mark.parametrize(
+    "view", [*ALL_OF_IT.values(), lambda x: X[:2]], ids=[*ALL_OF_IT, "constant"]
+)
+def test_so_can_a_result_since_it_may_become_a_variable(backend, view):
+    for f in view, lambda x: view(x * 2):
+        (found,), _ = run_on(backend, graph_of(lambda x, f=f: tw.asarray(f(x)), X), [X.copy()])
+        assert found.flags.writeable
+        assert_same(found, f(X))
+
+
+def test_a_named_dim_may_turn_out_to_be_one(session):
+    def f(b, x):
+        y = np.zeros_like(x)
+        y[:] = b * 2
+        y[:, 0] = 0
+        return y
+
+    specs = [tw.TensorSpec([64], X.dtype), tw.TensorSpec(["batch", 64], X.dtype)]
+    traced = tw.function(f, input_signature=specs)
+    for batch in 2, 1:
+        assert_same(traced(X[0], X[:batch]), f(X[0], X[:batch]))
+
+
+def test_a_variable_that_was_given_a_broadcast_takes_an_item(device):
+    v, expected = tw.Variable(np.zeros((1, 64))), X[:1] * 2
+    v[...] = tw.asarray(X[0]) * 2
+    v[0, 2] = expected[0, 2] = 1
+    assert_same(v.numpy(), expected)
