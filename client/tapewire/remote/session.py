@@ -23,6 +23,7 @@ from tapewire.remote.transfers import Handle
 from tapewire.wire import commands as c
 
 Names = list[str]
+_NO_ADDRESS: tuple[str | None, str | None] = (None, None)
 
 
 class Session:
@@ -37,6 +38,7 @@ class Session:
     def _connect(self, url: str, token: str | None, resumes: bool) -> None:
         self._channel = Channel(Dialer(url, token), resumes)
         self._url, self._devices = url, self._channel.welcome.devices
+        self._for_children = (url, token) if resumes else _NO_ADDRESS
         self._functions: Lru[str, Handle] = Lru(1024)
         self._variables: MutableMapping[int, Any] = weakref.WeakValueDictionary()
 
@@ -137,6 +139,7 @@ class Session:
 _lock = forks.lock()
 _open: list[Session] = []  # the last is the default
 _embedded = Embedded()
+_inherited = [_NO_ADDRESS]  # the last is the URL and token of a forked process's parent
 
 
 def connect(url: str | None = None, *, token: str | None = None) -> Session:
@@ -156,7 +159,10 @@ def connect(url: str | None = None, *, token: str | None = None) -> Session:
 
 def default() -> Session:
     with _lock:
-        return _open[-1] if _open else connect()
+        if _open:
+            return _open[-1]
+        url, token = _inherited[-1]
+        return connect(url, token=token)
 
 
 @atexit.register
@@ -171,6 +177,8 @@ def _close_all() -> None:
 
 def _disown_all() -> None:
     _embedded.disown()
+    if _open:
+        _inherited.append(_open[-1]._for_children)
     while _open:
         _open.pop()._channel.disown()
 
