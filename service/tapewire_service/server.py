@@ -140,6 +140,8 @@ class Server(uvicorn.Server):
             self.run([self._socket])
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        if not self._embedded:  # only now does a signal lead to `shutdown`
+            self.runtime.begin()
         await super().startup(sockets)
         self._on_ready(self)
 
@@ -172,6 +174,8 @@ class Server(uvicorn.Server):
         try:
             await self.runtime.stop()
             await super().shutdown(sockets)
+            if requests := self.server_state.tasks:  # cancelled, they give their items back
+                await asyncio.wait(requests, timeout=1)
         finally:
             is_whole = self._embedded or self.runtime.hand_over()
         log.info("Stopped")

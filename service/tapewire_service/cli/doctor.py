@@ -8,6 +8,7 @@ import shlex
 import subprocess
 import tempfile
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 from importlib import metadata
 
 import typer
@@ -18,6 +19,8 @@ from tapewire_service.cli.serve import KERNELS, DataDir, DeviceNames, settings_o
 from tapewire_service.devices import discovery
 from tapewire_service.runtime import self_test
 from tapewire_service.settings import Settings
+from tapewire_service.store.catalog import Catalog
+from tapewire_service.store.tokens import Tokens
 
 Finding = tuple[str, str, str]  # the verdict, what was checked, and what was found
 
@@ -53,6 +56,12 @@ def _storage(settings: Settings) -> Finding:
             file.write(b"?")
     except OSError as error:
         return "FAILED", "Data directory", f"{directory}: {error.strerror}"
+    for database in (Tokens(directory).database, Catalog(directory).database):
+        try:
+            with closing(database):
+                database.check()
+        except Error as error:
+            return "FAILED", "Data directory", f"{directory}: {error}"
     return "ok", "Data directory", str(directory)
 
 

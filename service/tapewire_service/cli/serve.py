@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+import signal
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -65,4 +66,6 @@ def serve(
     logs.configure(as_json, settings.log_level)
     server = Server(settings, _announce)
     server.on_stopped = os._exit  # an ordinary exit would wait for work that cannot be cancelled
+    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup
+        signal.signal(signal.SIGHUP, server.handle_exit)
     server.serve_forever()

@@ -15,7 +15,7 @@ from tapewire_service.runtime import checkpoints
 from tapewire_service.runtime.feeds import Feed, Item, parse_spec
 from tapewire_service.runtime.memory import Buffer, Packed
 from tapewire_service.runtime.namespace import Namespace
-from tapewire_service.store import files, layout
+from tapewire_service.store import layout
 from tapewire_service.store.catalog import Catalog
 from tapewire_service.store.files import Draft, Stored
 
@@ -75,9 +75,8 @@ def take(
     manifest: Any,
     device_for: Callable[[str], Device],
 ) -> None:
-    label = f"the saved state of the namespace {namespace.name}"
-    with catalog.open(stored, label) as file:
-        files.check(file, stored, label)
+    """The file must be sound."""
+    with catalog.open(stored, f"the saved state of the namespace {namespace.name}") as file:
         places = layout.places(file)
 
         @cache

@@ -88,7 +88,7 @@ class Runtime:
             tenant.close_sessions(reason)
 
     def take_over(self) -> None:
-        """Load what the last server left. It stays on disk if this fails."""
+        """Load what the last server left. It stays on disk until `begin`."""
 
         def device_for(name: str) -> Device:
             if "," not in name:
@@ -98,11 +98,22 @@ class Runtime:
             return self.devices.get(name)
 
         for name, stored, manifest in self.catalog.handovers():
-            handover.take(self.namespace(name), self.catalog, stored, manifest, device_for)
+            if self.catalog.is_sound(stored):
+                handover.take(self.namespace(name), self.catalog, stored, manifest, device_for)
+            else:  # the other namespaces, and this one's checkpoints, are not held up by it
+                self.catalog.set_aside(stored)
+                fault = f"{stored.file} is damaged or missing"
+                log.error("The variables and feeds of the namespace %s were lost: %s", name, fault)
         for name in self.catalog.namespaces():
             self.namespace(name)
+
+    def begin(self) -> None:
+        """From now on, only `hand_over` keeps variables and feeds."""
         if not self.catalog.begin_run():
-            log.warning("The last server did not stop cleanly; named variables and feeds were lost")
+            log.warning(
+                "The last server did not stop cleanly; "
+                "any named variables and feeds that it had not saved were lost"
+            )
 
     async def stop(self) -> None:
         """Release every waiter, cancel every call, and then end every session."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -49,6 +50,17 @@ class Catalog:
                 return (self.folder / stored.file).open("rb")
             except FileNotFoundError:
                 raise Unavailable(f"the file of {label} is missing on the server") from None
+
+    def is_sound(self, stored: Stored) -> bool:
+        path = self.folder / stored.file
+        with disk_errors(), suppress(FileNotFoundError), path.open("rb") as file:
+            return files.is_sound(file, stored)
+        return False
+
+    def set_aside(self, stored: Stored) -> None:
+        """No sweep will remove it."""
+        with disk_errors(), suppress(FileNotFoundError):
+            (self.folder / stored.file).rename(self.folder / f"{stored.file}.damaged")
 
     def handovers(self) -> list[tuple[str, Stored, Any]]:
         """What the last server left for the next, by namespace."""

@@ -75,6 +75,11 @@ class Database:
             self.run("BEGIN IMMEDIATE")
             yield
 
+    def check(self) -> None:
+        """Raises if the file is there and cannot be used."""
+        if self._path.exists() and self.run("PRAGMA quick_check") != [("ok",)]:
+            raise Unavailable(f"{self._path.name} has been damaged")
+
     def close(self) -> None:
         with self._lock:
             if self._connection is not None:

@@ -65,15 +65,20 @@ class Draft:
             remove(self.path)
 
 
-def check(file: BinaryIO, stored: Stored, label: str) -> None:
+def is_sound(file: BinaryIO, stored: Stored) -> bool:
     checksum = 0
     with disk_errors():
         while block := file.read(BLOCK):
             running.check()
             checksum = zlib.crc32(block, checksum)
-        if (file.tell(), checksum) != stored[1:]:
-            raise Unavailable(f"{label} has been damaged on the server's disk")
+        size = file.tell()
         file.seek(0)
+    return (size, checksum) == stored[1:]
+
+
+def check(file: BinaryIO, stored: Stored, label: str) -> None:
+    if not is_sound(file, stored):
+        raise Unavailable(f"{label} has been damaged on the server's disk")
 
 
 def remove(path: Path) -> None:

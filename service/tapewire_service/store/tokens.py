@@ -49,15 +49,15 @@ class Tokens:
     """A file of their own, so that checking one never waits for a checkpoint."""
 
     def __init__(self, directory: Path) -> None:
-        self._database = Database(directory / "tokens.db", _SCHEMA)
+        self.database = Database(directory / "tokens.db", _SCHEMA)
         self._version = None
         self._valid: dict[str, Token] | None = None
 
     def valid(self) -> dict[str, Token] | None:
         """By digest, as of now. None if there has never been one: revoking all opens nothing."""
-        [(version,)] = self._database.run("PRAGMA data_version")
+        [(version,)] = self.database.run("PRAGMA data_version")
         if version != self._version:
-            rows = self._database.run(
+            rows = self.database.run(
                 "SELECT revoked, hash, id, name, namespace, scope, memory, disk, sessions, seconds "
                 "FROM tokens ORDER BY name"
             )
@@ -72,19 +72,19 @@ class Tokens:
                     f"a name is up to 64 letters, digits and _.@-, not {quote(word)}"
                 )
         secret = f"tw_{secrets.token_urlsafe(32)}"
-        with self._database.transaction():
+        with self.database.transaction():
             if self._exists(name):
                 raise Conflict(f"there is a token {quote(name)}; revoke it first")
             row = digest(secret.encode()), name, namespace, scope, *limits, time.time()
-            self._database.run("INSERT INTO tokens VALUES (NULL,?,?,?,?,?,?,?,?,?,NULL)", *row)
+            self.database.run("INSERT INTO tokens VALUES (NULL,?,?,?,?,?,?,?,?,?,NULL)", *row)
         self._version = None
         return secret
 
     def revoke(self, name: str) -> None:
-        with self._database.transaction():
+        with self.database.transaction():
             if not name.isprintable() or not self._exists(name):
                 raise NotFound(f"there is no token {quote(name)}")
-            self._database.run(
+            self.database.run(
                 "UPDATE tokens SET revoked = ? WHERE name = ? AND revoked IS NULL",
                 time.time(),
                 name,
@@ -93,8 +93,8 @@ class Tokens:
 
     def _exists(self, name: str) -> bool:
         return bool(
-            self._database.run("SELECT 1 FROM tokens WHERE name = ? AND revoked IS NULL", name)
+            self.database.run("SELECT 1 FROM tokens WHERE name = ? AND revoked IS NULL", name)
         )
 
     def close(self) -> None:
-        self._database.close()
+        self.database.close()
