@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import asyncio
 import queue
 import threading
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
 
+T = TypeVar("T")
 _IDLE = 60.0  # seconds, after which one ends
+_waiters = ThreadPoolExecutor(1024, "tapewire-wait")
 _lock = threading.Lock()
 _idle: list[queue.SimpleQueue[Callable[[], None]]] = []
 
@@ -35,3 +40,8 @@ def start(work: Callable[[], None]) -> None:
         inbox = queue.SimpleQueue()
         threading.Thread(target=_serve, args=[inbox], name="tapewire-work", daemon=True).start()
     inbox.put(work)
+
+
+async def wait_for(work: Callable[..., T], *arguments: Any) -> T:
+    """For work that waits on a device. A few of those would use up the event loop's own threads."""
+    return await asyncio.get_running_loop().run_in_executor(_waiters, work, *arguments)

@@ -97,6 +97,51 @@ def test_a_forked_child_makes_its_own_session_and_leaves_its_parents(server, emb
     assert (done.stderr, done.stdout.split("\n")) == ("", ["42", "42", "42", "[0 2 4]", ""])
 
 
+_WORKERS = """
+import os, sys, warnings, tapewire as tw
+warnings.simplefilter("ignore", DeprecationWarning)
+tw.connect("{url}", token="{token}")
+for depth in (1, 2):
+    if child := os.fork():
+        sys.exit(os.waitpid(child, 0)[1])
+tw.Feed("results").enqueue(7)
+"""
+
+
+def test_a_forked_child_uses_its_parents_server_and_token():
+    with servers.in_thread() as server:
+        token = servers.create_token(server.directory, "ada")
+        done = servers.run_python(_WORKERS.format(url=server.url, token=token), TAPEWIRE_URL="")
+        assert (done.returncode, done.stderr) == (0, "")
+        with tw.connect(server.url, token=token):
+            assert int(tw.Feed.open("results").dequeue(0)) == 7
+
+
+_FILLING = """
+import itertools, signal, tapewire as tw
+signal.signal(signal.SIGINT, signal.default_int_handler)
+feed = tw.Feed("{name}", capacity=2, producers=2)
+filling = feed.fill(itertools.count())
+try:
+    signal.signal(signal.SIGALRM, lambda *_: print("waiting", flush=True))
+    signal.setitimer(signal.ITIMER_REAL, 0.7)
+    filling.result()
+except KeyboardInterrupt:
+    print(repr(filling.exception(10)))
+    feed.fill([100, 101])
+    print(*[feed.dequeue(10) for _ in range(4)], feed.size())
+"""
+
+
+def test_ctrl_c_in_the_wait_for_a_fill_stops_it(server, name):
+    with servers.start_python(_FILLING.format(name=name), TAPEWIRE_URL=server.url) as client:
+        assert client.stdout.readline() == "waiting\n"
+        until(lambda: server.runtime.namespace().feeds.get(name).claims)
+        client.send_signal(signal.SIGINT)
+        printed = "Cancelled('the fill was interrupted')\n0 1 100 101 0\n"
+        assert client.communicate(timeout=30) == (printed, "")
+
+
 def test_ctrl_c_ends_a_script_whose_connection_is_cut():
     code = "import signal, tapewire as tw\n"
     code += "signal.signal(signal.SIGINT, signal.default_int_handler); tw.Feed('f').dequeue()"

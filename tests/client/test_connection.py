@@ -159,6 +159,22 @@ def test_a_consumer_that_is_cut_off_leaves_the_items_to_others(server, name):
         assert int(waiting.result(20)) == 2
 
 
+def test_a_consumer_that_falls_silent_takes_nothing_until_it_is_heard():
+    with servers.in_thread(lease=4) as server, Proxy(server) as proxy, tw.connect(proxy.url):
+        waiting = tw.function(tw.Feed("f", tw.TensorSpec((), "int64")).dequeue)().future()
+        until(lambda: server.runtime.namespace().feeds.get("f").claims)
+        (claim,) = server.runtime.namespace().feeds.get("f").claims
+        proxy.is_open = False
+        proxy.swallow()
+        until(claim.is_suspended)
+        with tw.connect(server.url):
+            (feed := tw.Feed.open("f")).enqueue(1)
+            assert int(feed.dequeue(timeout=10)) == 1
+            feed.enqueue(2)
+        proxy.is_open = True
+        assert int(waiting.result(20)) == 2
+
+
 def test_after_a_restart_old_tensors_are_lost_and_a_new_session_works():
     with servers.in_process() as first, tw.connect(first.url):
         x = tw.asarray(1)

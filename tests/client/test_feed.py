@@ -264,3 +264,19 @@ def test_a_consumer_may_come_before_the_producers(session, name):
     consumer, producer = tw.Feed(name), tw.Feed(name, producers=2)
     producer.fill([1]).result(), producer.fill([2])
     assert drain(consumer) == [1, 2]
+
+
+@pytest.mark.parametrize("later", [[], [8]])
+def test_an_item_that_comes_back_follows_its_feeds_name(server, session, name, later):
+    feed = tw.Feed(name, spec := tw.TensorSpec((), "int64"))
+    feed.enqueue(7), feed.close()
+    stuck = tw.function(lambda: tw.while_loop(lambda x: x >= 0, lambda x: x ^ 1, feed.dequeue()))()
+    until(lambda: not server.runtime.namespace().feeds.get(name).items)
+    with tw.connect(server.url):
+        anew = tw.Feed(name, spec)
+        if later:
+            anew.fill(later).result(10)
+        session.cancel()
+        with pytest.raises(tw.Cancelled):
+            stuck.numpy()
+        assert [int(x) for x in anew] == [7, *later]

@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ import tapewire as tw
 from tapewire_service.cli import app
 from tapewire_service.devices.cpu import CpuDevice
 from tapewire_service.runtime import self_test
+from tapewire_service.store.tokens import Limits, Tokens
 from tests.support import servers
 from tests.support.rest import ok
 
@@ -60,6 +62,23 @@ def test_tokens_are_created_listed_and_revoked(tmp_path):
         assert words in run("token", *arguments, status=2, **home)
     run("token", "revoke", "ada", **home)
     assert "ada" not in run("token", "list", **home)
+    assert "no data directory" in run("token", "list", "--data-dir", tmp_path / "typo", status=2)
+
+
+def test_a_token_that_joins_a_namespace_has_its_quotas(tmp_path):
+    home = {"TAPEWIRE_DATA_DIR": str(tmp_path)}
+    run("token", "create", "ada", "--memory", "8GB", "--seconds", "9", **home)
+    run("token", "create", "app", "--namespace", "ada", "--seconds", "2", **home)
+    with closing(Tokens(tmp_path)) as tokens:
+        limits = {x.name: x.limits for x in tokens.valid().values()}
+    assert limits["app"] == Limits(memory=8 * 10**9, seconds=2)
+
+
+@pytest.mark.parametrize("file", ["state.db", "tokens.db"])
+def test_doctor_finds_a_damaged_database(tmp_path, file):
+    (tmp_path / file).write_text("junk" * 100)
+    done = servers.tapewire("doctor", "--data-dir", tmp_path, "--devices", "cpu:0")
+    assert done.returncode == 1 and re.search(r"FAILED +Data directory", done.stdout)
 
 
 def test_status_sessions_and_feeds():

@@ -4,6 +4,7 @@ import functools
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import httpx
 import numpy as np
 import pytest
 
@@ -94,6 +95,53 @@ def test_revoking_acts_at_once_and_keeps_the_namespace(lab, name):
             tw.asarray(1).numpy()
     with tw.connect(lab.url, token=lab.token(name)):
         assert int(tw.Variable.open("v")) == 5
+
+
+@pytest.mark.parametrize("route", ["variables/v", "checkpoints/c", "feeds/f"])
+def test_a_body_that_ends_after_a_revoke_changes_nothing(lab, name, route):
+    bodies = {
+        "variables/v": b'{"dtype": "int8", "shape": [], "data": [1]}',
+        "checkpoints/c": b"\2\0\0\0\0\0\0\0{}",
+        "feeds/f": b"{}",
+    }
+
+    def parts():
+        yield bodies[route][:1]
+        until(lambda: name in [x.name for x in [*lab.runtime.tenants]])
+        assert not servers.tapewire("token", "revoke", name, "--data-dir", lab.directory).returncode
+        until(lambda: name not in [x.name for x in [*lab.runtime.tenants]])
+        yield bodies[route][1:]
+
+    with client(lab, lab.token(name)) as http:
+        refused(http.put(f"/v1/{route}", content=parts()), 401, "revoked")
+    with client(lab, lab.token(name)) as http:
+        refused(http.get(f"/v1/{route}"), 404)
+        ok(http.put(f"/v1/{route}", content=bodies[route]))
+
+
+def test_waits_for_a_variable_hold_nobody_else_up_and_end_with_their_client(lab, name):
+    ada, bob = lab.token(name), lab.token(f"{name}2")
+    with tw.connect(lab.url, token=ada) as session, client(lab, ada) as a, client(lab, bob) as b:
+        v = tw.Variable(np.int64(1), name="v")
+        tw.function(lambda: v.assign(tw.while_loop(lambda x: x >= 0, lambda x: x ^ 1, v + 0)))()
+        until(lab.runtime.namespace(name).variables.get("v").lock.locked)
+        tenant = lab.runtime.authenticate(ada.encode())
+        with ThreadPoolExecutor(40) as pool:
+            puts = [pool.submit(a.put, "/v1/variables/v", json=5, timeout=5) for _ in range(40)]
+            until(lambda: len(tenant._aside) == 40)
+            ok(b.get("/v1/status")), ok(b.put("/v1/variables/v", json=tensor(1)))
+            assert not any(x.done() for x in puts)
+            assert all(isinstance(x.exception(), httpx.ReadTimeout) for x in puts)
+        until(lambda: not tenant._aside)
+        session.cancel()
+        assert int(v) == 1
+
+
+def test_a_namespace_that_is_over_its_quota_can_still_be_read(lab, name):
+    with tw.connect(lab.url, token=lab.token(f"{name}-app", "full", name)):
+        tw.wait(tw.Variable(np.ones(500_000), name="v") + 0)
+    with tw.connect(lab.url, token=lab.token(name, memory=1_000_000)):
+        assert tw.Variable.open("v").numpy().sum() == 500_000
 
 
 def test_an_admin_ends_a_runaway_session_and_clears_a_namespace(lab, name):

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any
 
-from tapewire.errors import Error
+from tapewire.errors import Cancelled, Error
 from tapewire.remote.channel import Channel, Pending, thread
 from tapewire.remote.transfers import SessionFuture
 from tapewire.wire import commands as c
@@ -19,16 +19,31 @@ from tapewire.wire import frames
 # How far a fill runs ahead of the feed's capacity. A larger item still goes, alone.
 _MAX_ITEMS, _MAX_BYTES = 64, 32 * 1024 * 1024
 _numbers = itertools.count()
+_INTERRUPTED = "the fill was interrupted"
 
 Send = Callable[[Any, int], tuple[Pending, int]]
 """Sends an item as part of a fill. Returns the reply to come, and the item's size."""
 
 
+class _FillFuture(SessionFuture[int]):
+    """Ctrl-C in a wait for this stops the fill too. In any other wait, the fill goes on."""
+
+    def __init__(self, channel: Channel) -> None:
+        super().__init__(channel)
+        self.number, self.is_interrupted = next(_numbers), False
+
+    def _interrupt(self) -> None:
+        super()._interrupt()
+        self.is_interrupted = True
+        with contextlib.suppress(Error):
+            self._channel.send(c.EndFill(self.number, _INTERRUPTED), Pending())
+
+
 def start(
     channel: Channel, feed: str, items: Iterator[Any], closes: bool, send: Send
 ) -> Future[int]:
-    number, future = next(_numbers), SessionFuture[int](channel)
-    began = Pending()
+    future, began = _FillFuture(channel), Pending()
+    number = future.number
     channel.send(c.BeginFill(feed, number, closes), began)
 
     def run() -> None:
@@ -41,7 +56,7 @@ def start(
             with contextlib.suppress(Error):
                 failure = f"{type(error).__name__}: {error}"[:2000]
                 channel.ask(c.EndFill(number, failure.encode(errors="replace").decode()))
-            future.set_exception(error)
+            future.set_exception(Cancelled(_INTERRUPTED) if future.is_interrupted else error)
         else:
             future.set_result(count)
 

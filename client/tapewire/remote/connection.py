@@ -26,7 +26,6 @@ Sink = Callable[[int], memoryview]
 
 _PEEK = 256  # bytes, which show whether another chunk follows
 _CLOSING = 1.0  # seconds that the server has to end the connection
-_SILENT_BEATS = 10  # after which a connection counts as cut
 _WARN_AFTER = 3.0  # seconds
 
 
@@ -103,7 +102,7 @@ class Connection(ABC):
             with self._lock:
                 silent = silent + 1 if heard == self.bytes_received and not self.is_cut else 0
                 heard = self.bytes_received
-                if silent >= _SILENT_BEATS and self._resumes:
+                if silent >= frames.SILENT_BEATS and self._resumes:
                     silent = 0
                     self._hang_up()
                 elif not self.is_cut:
@@ -150,7 +149,7 @@ class Connection(ABC):
             raise Cut(f"the connection to the server ended: {cause}")
         while not self._ended.wait(pause):
             try:
-                patience = _SILENT_BEATS * frames.heartbeat(lease) / 2
+                patience = frames.SILENT_BEATS * frames.heartbeat(lease) / 2
                 link, welcome = self._dialer.dial(self._sender.received, patience)
             except Cut as cut:
                 pause, waited = min(2 * pause + 0.002, 0.5), time.monotonic() - began

@@ -135,8 +135,11 @@ class SessionFuture(Future[T]):
         try:
             return super().exception(timeout)
         except KeyboardInterrupt:
-            self._channel.cancel()
+            self._interrupt()
             raise
+
+    def _interrupt(self) -> None:
+        self._channel.cancel()
 
     def result(self, timeout: float | None = None) -> T:
         self.exception(timeout)

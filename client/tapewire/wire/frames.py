@@ -32,6 +32,7 @@ WINDOW = 32 * 1024 * 1024
 An upload takes credit but never waits for it, since it may be what a waiting call needs.
 """
 
+SILENT_BEATS = 10  # after which a connection counts as cut
 RECEIPT_BYTES = 1024 * 1024
 """Each end keeps its frames until the other has said that they came, and says so this often."""
 FRAME_OVERHEAD = 256  # what a kept frame counts for, beyond its bytes

@@ -11,12 +11,14 @@ from typing import Any, TypeVar
 
 from fastapi import Request, Response
 from fastapi.responses import StreamingResponse
+from starlette.types import Message, Receive, Scope, Send
 
 from tapewire.errors import Error, InvalidValue, ResourceExhausted, TooLarge
 from tapewire.ir import limits, literal, parallel
 from tapewire.ir.dtypes import DType, HostArray, raw
 from tapewire.wire import npy
 from tapewire.wire.frames import CHUNK_BYTES
+from tapewire_service import threads
 from tapewire_service.devices.base import Device
 from tapewire_service.runtime.memory import Buffer, Meter, Packed
 from tapewire_service.runtime.transfers import Intake, chunks
@@ -105,7 +107,7 @@ async def ready(buffers: Sequence[Buffer]) -> None:
     """A failure must come before a reply has begun."""
     for buffer in buffers:
         if buffer.may_yet_fail() or buffer.is_lost():
-            await asyncio.to_thread(buffer.wait)
+            await threads.wait_for(buffer.wait)
 
 
 async def send(request: Request, buffer: Buffer) -> Response:
@@ -159,8 +161,36 @@ def _elements(chunk: HostArray) -> bytes:
     return json.dumps(literal.encode_elements(chunk))[1:-1].encode()
 
 
-async def reply(data: Any) -> Response:
-    """JSON in which each `Buffer` is written as a tensor. A large one is streamed."""
+class Streamed(StreamingResponse):
+    """A long reply. Its `undoings` run if it is not sent to the end."""
+
+    def __init__(self, parts: AsyncIterator[bytes], undoings: Sequence[Callable[[], None]]) -> None:
+        super().__init__(parts, media_type="application/json")
+        self.undoings, self._is_undone = [*undoings], False
+
+    def undo(self) -> None:
+        """If it is still being sent, that stops."""
+        while self.undoings:
+            self._is_undone = True
+            self.undoings.pop()()
+
+    async def stream_response(self, send: Send) -> None:
+        async def send_unless_undone(message: Message) -> None:
+            if not self._is_undone:
+                await send(message)
+
+        await super().stream_response(send_unless_undone)
+        self.undoings.clear()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await super().__call__(scope, receive, send)
+        finally:
+            self.undo()
+
+
+async def reply(data: Any, *undoings: Callable[[], None]) -> Response:
+    """JSON in which each `Buffer` is written as a tensor. A large one is `Streamed`."""
     pieces = list(_pieces(data))
     await ready([x for x in pieces if isinstance(x, Buffer)])
 
@@ -175,5 +205,5 @@ async def reply(data: Any) -> Response:
                 separator = b", "
 
     if sum(x.type.nbytes for x in pieces if isinstance(x, Buffer)) > CHUNK_BYTES:
-        return StreamingResponse(parts(), media_type="application/json")
+        return Streamed(parts(), undoings)
     return Response(b"".join([part async for part in parts()]), media_type="application/json")

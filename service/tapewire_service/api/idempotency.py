@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import asyncio
 import hashlib
+import weakref
 from collections import OrderedDict
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass, field
+from functools import partial
 
 from fastapi import Request, Response
-from fastapi.responses import StreamingResponse
 
 from tapewire.errors import Conflict
+from tapewire_service.api.bodies import Streamed
 
 _MAX_ENTRIES, _MAX_BYTES, _MAX_REPLY = 65_536, 256 * 1024 * 1024, 64 * 1024 * 1024
 
@@ -22,6 +24,7 @@ class _Entry:
     status: int = 0
     body: bytes | None = None  # None once it has been dropped to save memory
     done: asyncio.Event = field(default_factory=asyncio.Event)
+    sending: Callable[[], Streamed | None] = lambda: None  # a weak reference
 
 
 class Replies:
@@ -42,6 +45,9 @@ class Replies:
             if first.fingerprint != fingerprint:
                 raise Conflict("this Idempotency-Key was used for a different request")
             await first.done.wait()
+            if first.body is None and (reply := first.sending()) and reply.undoings:
+                reply.undo()  # its client has given up on it, though the cut is not yet known here
+                continue
             if first.status and first.body is None:
                 raise Conflict("this request has been done, but its reply is no longer kept")
             if first.status:
@@ -52,15 +58,23 @@ class Replies:
             response = await run()
             if response is not None:
                 entry.status = response.status_code
+                if isinstance(response, Streamed) and response.undoings:  # then it may run again
+                    response.undoings.append(partial(self._forget, key, entry))
+                    entry.sending = weakref.ref(response)
                 entry.body, response = await _body_of(response)
             return response
         finally:
             entry.done.set()
             self._file(key, entry)
 
+    def _forget(self, key: tuple[str, str], entry: _Entry) -> None:
+        entry.status = 0
+        if self._entries.get(key) is entry:
+            del self._entries[key]
+
     def _file(self, key: tuple[str, str], entry: _Entry) -> None:
         if not entry.status:
-            self._entries.pop(key, None)
+            self._forget(key, entry)
         elif entry.body is not None:
             self._with_bodies[key] = entry
             self._bytes += len(entry.body)
@@ -74,19 +88,25 @@ class Replies:
 
 async def _body_of(response: Response) -> tuple[bytes | None, Response]:
     """The body if it is small enough to keep, and a response that has still to send all of it."""
-    if not isinstance(response, StreamingResponse):
+    if not isinstance(response, Streamed):
         return bytes(response.body), response
     rest, start = aiter(response.body_iterator), bytearray()
-    async for part in rest:
-        start += part.encode() if isinstance(part, str) else part
-        if len(start) > _MAX_REPLY:
-            break
-    else:
-        return (body := bytes(start)), Response(body, media_type=response.media_type)
+    try:
+        async for part in rest:
+            start += part.encode() if isinstance(part, str) else part
+            if len(start) > _MAX_REPLY:
+                break
+        else:
+            response.undoings.clear()
+            return (body := bytes(start)), Response(body, media_type=response.media_type)
+    except BaseException:
+        response.undo()
+        raise
 
     async def parts() -> AsyncIterator[str | bytes | memoryview]:
         yield memoryview(start)
         async for part in rest:
             yield part
 
-    return None, StreamingResponse(parts(), media_type=response.media_type)
+    response.body_iterator = parts()
+    return None, response

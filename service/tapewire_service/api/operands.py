@@ -12,7 +12,7 @@ from tapewire_service.api import bodies
 from tapewire_service.api.models import VariableRef
 from tapewire_service.devices.base import Device
 from tapewire_service.runtime.calls import Operand
-from tapewire_service.runtime.session import Session, expect
+from tapewire_service.runtime.session import Session, expect, value_of
 from tapewire_service.runtime.tapes import Tape, Value
 from tapewire_service.runtime.tenant import Tenant
 
@@ -27,6 +27,10 @@ class Operands:
         if isinstance(name, VariableRef):
             return self._tenant.variables.get(name.variable)
         return expect(self._session.find(name).get(), Value)
+
+    async def values(self, names: Sequence[str | VariableRef]) -> list[Value]:
+        found = [self.named(name) for name in names]
+        return await self._tenant.aside(lambda: [*map(value_of, found)])
 
     def tape(self, key: str) -> Tape:
         return expect(self._session.find(key, "tape").get(), Tape)

@@ -23,6 +23,7 @@ from tapewire_service.store.tokens import Scope
 
 T = TypeVar("T")
 Handler = Callable[[Request], Awaitable[Response]]
+_LEFT = "the client has left"
 
 
 class _Read(Request):
@@ -41,10 +42,14 @@ class _Read(Request):
         return self._parsed
 
 
-async def _while_connected(handler: Handler, request: Request) -> Response | None:
-    """Cancels the handler if the client leaves. None means that this stopped it in time."""
-    work = asyncio.ensure_future(handler(request))
-    gone = asyncio.ensure_future(request.receive())  # the body has been read
+async def _departure(request: Request) -> None:
+    while (await request.receive())["type"] != "http.disconnect":
+        pass
+
+
+async def _race(started: Awaitable[T], request: Request) -> asyncio.Future[T] | None:
+    """Cancels the work if the client leaves. None means that this stopped it in time."""
+    work, gone = asyncio.ensure_future(started), asyncio.ensure_future(_departure(request))
     try:
         await asyncio.wait([work, gone], return_when=asyncio.FIRST_COMPLETED)
     finally:
@@ -52,6 +57,19 @@ async def _while_connected(handler: Handler, request: Request) -> Response | Non
         left = work.cancel()
     await asyncio.wait([work])
     if work.cancelled() or (left and isinstance(work.exception(), Cancelled)):
+        return None
+    return work
+
+
+async def while_connected(started: Awaitable[T], request: Request) -> T:
+    """For a wait in a route that has read its own body. Other routes get this unasked."""
+    if (work := await _race(started, request)) is None:
+        raise Cancelled(_LEFT)
+    return work.result()
+
+
+async def _reply_if_connected(handler: Handler, request: Request) -> Response | None:
+    if (work := await _race(handler(request), request)) is None:
         return None
     error = work.exception()
     return respond(error) if isinstance(error, Exception) else work.result()
@@ -75,8 +93,9 @@ class Route(APIRoute):
                 return await handler(request)
             body = await bodies.collect(request, request.stream())
             body = body if body.strip() else b""
+            request.state.tenant.check()  # a body may take any time to come
             parsed = await bodies.sized(len(body), partial(bodies.parse, body or b"null"))
-            run = partial(_while_connected, handler, _Read(request, body, parsed))
+            run = partial(_reply_if_connected, handler, _Read(request, body, parsed))
             if request.method == "POST" and "idempotency-key" in request.headers:
                 replies: Replies = request.app.state.replies.setdefault(
                     request.state.tenant, Replies()
@@ -86,7 +105,7 @@ class Route(APIRoute):
 
         async def route(request: Request) -> Response:
             try:
-                return await serve(request) or respond(Cancelled("the client has left"))
+                return await serve(request) or respond(Cancelled(_LEFT))
             except Exception as error:
                 return respond(error)
 

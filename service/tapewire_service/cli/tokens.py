@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
-from tapewire.errors import InvalidValue, quote
+from tapewire.errors import InvalidValue, NotFound, quote
 from tapewire_service.cli.output import command, size, table
 from tapewire_service.cli.serve import DataDir, settings_of
 from tapewire_service.store.tokens import Limits, Scope, Tokens
@@ -18,7 +18,9 @@ from tapewire_service.store.tokens import Limits, Scope, Tokens
 app = typer.Typer(help="Create, list and revoke tokens. Changes act at once.", no_args_is_help=True)
 
 
-def _open(data_dir: Path | None) -> closing[Tokens]:
+def _open(data_dir: Path | None, may_create: bool = False) -> closing[Tokens]:
+    if data_dir is not None and not may_create and not data_dir.is_dir():
+        raise NotFound(f"there is no data directory {data_dir}")
     return closing(Tokens(settings_of(data_dir=data_dir).directory))
 
 
@@ -35,7 +37,8 @@ def create(
     name: str,
     scope: Annotated[Scope, typer.Option(help="call only runs registered functions.")] = "full",
     namespace: Annotated[
-        str | None, typer.Option(help="Another token's, to share it.", show_default="NAME")
+        str | None,
+        typer.Option(help="Another token's, to share it and its quotas.", show_default="NAME"),
     ] = None,
     memory: Annotated[str | None, typer.Option(help="On all devices, such as 8GB.")] = None,
     disk: Annotated[str | None, typer.Option(help="For all that it stores.")] = None,
@@ -46,9 +49,14 @@ def create(
     """Print a new token. Only its hash is kept, so this is the one time that it is shown."""
     if seconds is not None and not 0 < seconds < math.inf:
         raise InvalidValue(f"a call's limit is a positive number of seconds, not {seconds}")
-    limits = Limits(_bytes(memory), _bytes(disk), sessions, seconds)
-    with _open(data_dir) as tokens:
-        typer.echo(tokens.create(name, namespace or name, scope, limits))
+    limits, namespace = Limits(_bytes(memory), _bytes(disk), sessions, seconds), namespace or name
+    with _open(data_dir, may_create=True) as tokens:
+        if others := [x for x in (tokens.valid() or {}).values() if x.namespace == namespace]:
+            oldest = min(others).limits
+            limits = Limits._make(
+                y if x is None else x for x, y in zip(limits, oldest, strict=True)
+            )
+        typer.echo(tokens.create(name, namespace, scope, limits))
 
 
 def list_tokens(data_dir: DataDir = None) -> None:

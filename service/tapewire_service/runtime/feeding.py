@@ -11,6 +11,7 @@ import numpy as np
 from tapewire.errors import Cancelled, DeadlineExceeded, InvalidValue, quote
 from tapewire.ir.dtypes import HostArray
 from tapewire.ir.types import TensorType, check_shape
+from tapewire_service import threads
 from tapewire_service.runtime.feeds import Claim, Claimant, Feed, Feeds, Item
 from tapewire_service.runtime.memory import Buffer, Meter
 from tapewire_service.runtime.promise import Signal, detached
@@ -67,7 +68,7 @@ async def enqueue(
     feed.check_item(item)
     for x in item.buffers:
         if x.may_yet_fail():
-            await asyncio.to_thread(x.wait)
+            await threads.wait_for(x.wait)
     signal = Signal()
     await _obtain(feeds, Claim(signal.set, owner, puts=[feed], item=item), signal, timeout)
 
@@ -96,7 +97,12 @@ async def dequeue(
         raise
 
 
-def unstack(stacked: Item, meter: Meter) -> list[Item]:
+def put_back(feeds: Feeds, feed: Feed, item: Item, is_stack: bool, meter: Meter) -> None:
+    """Undo a dequeue whose consumer never saw the item."""
+    feeds.put_back(feed, _unstack(item, meter) if is_stack else [item])
+
+
+def _unstack(stacked: Item, meter: Meter) -> list[Item]:
     """No quota refuses this, as the items would be lost."""
 
     def row_of(x: Buffer, row: HostArray) -> Buffer:

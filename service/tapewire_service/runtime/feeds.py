@@ -7,6 +7,7 @@ oldest first, but one that must wait holds up no other: it could be waiting for 
 
 from __future__ import annotations
 
+import logging
 import threading
 import time
 from collections import deque
@@ -30,6 +31,7 @@ from tapewire.ir.graph import check_name
 from tapewire.ir.types import TensorType
 from tapewire_service.runtime.memory import Buffer
 
+log = logging.getLogger(__name__)
 DEFAULT_CAPACITY, MAX_FEEDS = 32, 10_000
 _LISTED = 100  # of a feed's waiters
 Spec = tuple[TensorType, ...]
@@ -70,6 +72,7 @@ class Feed:
     reserved: int = 0  # slots that running calls will fill
     items: deque[Item] = field(default_factory=deque)
     claims: dict[Claim, None] = field(default_factory=dict)  # waiting, oldest first
+    successor: Feed | None = None  # what took its name once it seemed drained
 
     def check(self, given: Sequence[TensorType]) -> None:
         """Raises unless an item of these types may go in."""
@@ -104,6 +107,27 @@ class Feed:
     def ended(self) -> bool:
         """Whether no more items can come."""
         return self.closed and not self.reserved
+
+    def take_back(self, items: Sequence[Item]) -> Feed:
+        """Put these at the head of the feed that now has its name, and return that feed.
+
+        One that no producer has reached yet is closed again, as its name was not free after all.
+        """
+        heir = self
+        while heir.successor is not None:
+            heir = heir.successor
+        if heir is not self:
+            try:
+                for item in items:
+                    heir.check_item(item)
+            except Error as error:
+                log.warning("%d item(s) came back too late, and were lost: %s", len(items), error)
+                return self
+            if not heir.started:
+                heir.started, heir.closed, heir.failure = True, True, self.failure
+        if not heir.deleted:
+            heir.items.extendleft(reversed(items))
+        return heir
 
     def room(self) -> int:
         # A consumer that wants more items than fit at once must still get them.
@@ -244,8 +268,10 @@ class Feeds:
             if feed is None or (feed.ended and not feed.items):
                 if feed is None and len(self._named) >= MAX_FEEDS:
                     raise ResourceExhausted(f"a namespace has at most {MAX_FEEDS:,} feeds")
-                feed = Feed(name, spec, structure, capacity or DEFAULT_CAPACITY, producers)
-                self._named[name] = feed
+                new = Feed(name, spec, structure, capacity or DEFAULT_CAPACITY, producers)
+                if feed is not None:
+                    feed.successor = new
+                self._named[name] = feed = new
             asked = {"spec": spec, "capacity": capacity, "producers": producers}
             for label, value in asked.items():
                 have = getattr(feed, label)
@@ -327,16 +353,14 @@ class Feeds:
     def give_back(self, claim: Claim) -> None:
         """End a granted claim as though it had never been made."""
         with self._lock:
-            for feed, items in claim.taken.items():
-                feed.items.extendleft(reversed(items))
+            heirs = [feed.take_back(items) for feed, items in claim.taken.items()]
             claim._end()
-            self._settle(claim.feeds)
+            self._settle([*claim.feeds, *heirs])
 
     def put_back(self, feed: Feed, items: Sequence[Item]) -> None:
         """Return items that their consumer never saw to the head of the feed."""
         with self._lock:
-            feed.items.extendleft(reversed(items))
-            self._settle([feed])
+            self._settle([feed.take_back(items)])
 
     def close(self, feed: Feed) -> None:
         with self._lock:

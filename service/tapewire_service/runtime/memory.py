@@ -47,7 +47,7 @@ class Meter:
         """Comes before work that will hold up to `size` bytes more."""
         total, quota = self._total, self.limits.memory
         if quota is not None:
-            left = quota - total.bytes - total.reserved - _OVERHEAD * total.tensors
+            left = max(quota - total.bytes - total.reserved, 0) - _OVERHEAD * total.tensors
             if size > max(left, 0) or left < -_GRACE:
                 raise ResourceExhausted(
                     f"this needs {size:,} bytes, and the token's quota of {quota:,} has "

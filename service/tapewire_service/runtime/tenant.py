@@ -3,14 +3,26 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from typing import TypeVar, cast
 
-from tapewire.errors import Error, Forbidden, InvalidValue, NotFound, ResourceExhausted, quote
+from tapewire.errors import (
+    Cancelled,
+    Error,
+    Forbidden,
+    InvalidValue,
+    NotFound,
+    ResourceExhausted,
+    quote,
+)
 from tapewire_service.runtime.exports import Export
+from tapewire_service.runtime.feeds import Claimant
 from tapewire_service.runtime.functions import Function
+from tapewire_service.runtime.lane import Lane
 from tapewire_service.runtime.memory import Meter
 from tapewire_service.runtime.namespace import Namespace
 from tapewire_service.runtime.placement import Devices
@@ -18,6 +30,10 @@ from tapewire_service.runtime.promise import detached
 from tapewire_service.runtime.serving import Serving
 from tapewire_service.runtime.session import Session
 from tapewire_service.store.tokens import SCOPES, Scope, Token
+
+T = TypeVar("T")
+log = logging.getLogger(__name__)
+_MAX_ASIDE = 1024
 
 
 class Tenant:
@@ -35,7 +51,25 @@ class Tenant:
         self.body_bytes = 0
         """The JSON of its requests in progress."""
         self.refusal: Error | None = None
-        """Why it may open no more."""
+        """Why it may do no more."""
+        self._aside: set[Lane] = set()
+
+    def check(self) -> None:
+        if self.refusal is not None:
+            raise detached(self.refusal)
+
+    async def aside(self, work: Callable[[], T]) -> T:
+        """Work of no session that may wait, as for a variable that a call holds. It has a thread
+        of its own, and stops if its task is cancelled or its token is revoked."""
+        self.check()
+        if len(self._aside) >= _MAX_ASIDE:
+            raise ResourceExhausted(f"this token has {_MAX_ASIDE:,} requests at work; try again")
+        self._aside.add(lane := Lane(self.feeds, Claimant("", self.token.name)))
+        try:
+            return cast("T", await lane.run(work))
+        finally:
+            self._aside.remove(lane)
+            lane.close(Cancelled())
 
     def require(self, scope: Scope, action: str = "this") -> None:
         if SCOPES.index(self.token.scope) < SCOPES.index(scope):
@@ -51,8 +85,7 @@ class Tenant:
         )
 
     def open_session(self, ttl: float | None) -> Session:
-        if self.refusal is not None:
-            raise detached(self.refusal)
+        self.check()
         if len(self.sessions) >= (limit := self.token.limits.sessions):
             raise ResourceExhausted(f"this token may have {limit} session(s) at once; close one")
         meter = Meter(self.namespace.meter, self.token.limits)
@@ -63,6 +96,9 @@ class Tenant:
 
     def close_session(self, session: Session, reason: str = "it was closed") -> None:
         if self.sessions.pop(session.id, None) is not None:
+            if session.ttl is not None:
+                fields = {"token_name": self.token.name, "session": session.id}
+                log.info("A session ended: %s", quote(reason, 200), extra={"fields": fields})
             session.device.sessions -= 1
             session.close(reason)
         session.handles.clear()  # a request may have added one since
@@ -70,6 +106,8 @@ class Tenant:
     def close_sessions(self, reason: str) -> None:
         for session in [*self.sessions.values()]:
             self.close_session(session, reason)
+        for lane in self._aside:
+            lane.close(self.refusal or Cancelled(reason))
 
     def session(self, key: str) -> Session:
         session = self.sessions.get(key)

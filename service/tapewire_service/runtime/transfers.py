@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import math
 from collections.abc import AsyncIterator, Iterator, Sequence
 
@@ -13,6 +12,7 @@ from tapewire.ir.dtypes import BOOL, DType, HostArray, raw
 from tapewire.ir.limits import running
 from tapewire.ir.types import TensorType
 from tapewire.wire.frames import CHUNK_BYTES
+from tapewire_service import threads
 from tapewire_service.devices.base import Device
 from tapewire_service.runtime.memory import Buffer, Meter, Packed
 
@@ -70,7 +70,7 @@ async def chunks(buffer: Buffer, span: tuple[int, int] | None = None) -> AsyncIt
     """The tensor's elements, or a range of them, as flat host arrays."""
     if span == (0, 0):
         if not buffer.device.is_host:
-            await asyncio.to_thread(buffer.wait)
+            await threads.wait_for(buffer.wait)
         return
     array, device = buffer.array, buffer.device
     size = math.prod(buffer.type.sizes)
@@ -78,14 +78,14 @@ async def chunks(buffer: Buffer, span: tuple[int, int] | None = None) -> AsyncIt
     if not 0 <= start <= stop <= size:
         raise InvalidValue(f"{buffer.type} has no elements {start} to {stop}")
     if start == stop and not device.is_host:
-        await asyncio.to_thread(buffer.wait)
+        await threads.wait_for(buffer.wait)
     step = CHUNK_BYTES // buffer.type.dtype.itemsize
     for at in range(start, stop, step):
         end = min(at + step, stop)
         if device.is_host:
             yield device.read(array, at, end)
         else:
-            yield await asyncio.to_thread(device.read, array, at, end)
+            yield await threads.wait_for(device.read, array, at, end)
 
 
 def blocks(buffer: Buffer) -> Iterator[memoryview]:

@@ -1,8 +1,11 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import httpx
+import numpy as np
 import pytest
 
 import tapewire as tw
-from tests.support.rest import ok, refused, tensor
+from tests.support.rest import array, ok, refused, tensor
 from tests.support.servers import until
 
 
@@ -59,3 +62,39 @@ def test_the_last_producer_to_finish_closes_it(http, name):
     url = f"/v1/feeds/{name}"
     ok(http.put(url, json={"producers": 2}))
     assert [ok(http.post(f"{url}/finish"))["closed"] for _ in "12"] == [False, True]
+
+
+@pytest.mark.parametrize("query", ["", "?count=1"])
+@pytest.mark.parametrize("headers", [{}, {"Idempotency-Key": "too long to keep"}])
+def test_an_item_whose_reply_is_cut_goes_back(server, http, name, query, headers, monkeypatch):
+    monkeypatch.setattr("tapewire_service.api.idempotency._MAX_REPLY", 1000)
+    item, url = np.arange(10**15, 10**15 + 2_000_000), f"/v1/feeds/{name}"
+    with tw.connect(server.url):
+        tw.Feed(name).enqueue(item)
+    with http.stream("POST", f"{url}/dequeue{query}", headers=headers) as reply:
+        next(reply.iter_raw())
+    until(lambda: ok(http.get(url))["size"])
+    (found,) = ok(http.post(f"{url}/dequeue{query}", headers=headers))["tensors"]
+    np.testing.assert_array_equal(array(found).ravel(), item)
+    refused(http.post(f"{url}/dequeue?timeout_ms=100"), 408)
+
+
+def test_cancelling_a_session_ends_its_wait(http, held, feed):
+    with ThreadPoolExecutor() as pool:
+        waiting = pool.submit(http.post, f"{feed}/dequeue", json={"session": held})
+        until(lambda: ok(http.get(feed))["waiting"])
+        ok(http.post(f"/v1/sessions/{held}/cancel"))
+        refused(waiting.result(20), 409, "cancelled")
+
+
+def test_a_repeat_takes_over_from_a_reply_that_has_stalled(server, http, name, monkeypatch):
+    monkeypatch.setattr("tapewire_service.api.idempotency._MAX_REPLY", 1000)
+    item, url = np.arange(10**15, 10**15 + 2_000_000), f"/v1/feeds/{name}/dequeue"
+    with tw.connect(server.url):
+        tw.Feed(name).enqueue(item)
+    with http.stream("POST", url, headers=(key := {"Idempotency-Key": "k"})) as first:
+        np.testing.assert_array_equal(array(ok(http.post(url, headers=key))["tensors"][0]), item)
+        with pytest.raises(httpx.TransportError):
+            first.read()
+    refused(http.post(url, headers=key), 409, "no longer kept")
+    refused(http.post(f"{url}?timeout_ms=100"), 408)

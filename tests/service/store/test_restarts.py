@@ -11,6 +11,8 @@ import numpy as np
 import pytest
 
 import tapewire as tw
+from tapewire_service.server import Server
+from tapewire_service.settings import Settings
 from tests.support import cupy_stand_in, servers
 from tests.support.graphs import LAYER
 from tests.support.rest import ok, refused, tensor
@@ -62,6 +64,48 @@ def test_a_stop_keeps_variables_and_items_and_a_kill_brings_nothing_stale_back(t
         assert (session.list("functions"), tw.load("c")["value"].tolist()) == ([key], [0, 1, 2])
         assert "did not stop cleanly" in process.log()
     assert len([*tmp_path.glob("tensors/*")]) == 1
+
+
+def leave_variables(directory, *names):
+    tokens = [servers.create_token(directory, x) for x in names]
+    with servers.in_thread(data_dir=directory) as server:
+        for token in tokens:
+            with client(server, token) as http:
+                ok(http.put("/v1/variables/v", json=tensor(3)))
+    return tokens
+
+
+def test_a_server_that_ends_before_it_serves_loses_nothing(tmp_path):
+    (token,) = leave_variables(tmp_path, "ada")
+    Server(Settings(port=0, data_dir=tmp_path), print)._resources.close()
+    with servers.in_thread(data_dir=tmp_path) as server, client(server, token) as http:
+        assert ok(http.get("/v1/variables/v"))["data"] == [3]
+
+
+def test_a_closed_terminal_is_a_stop_and_a_reply_that_it_cuts_takes_nothing(tmp_path):
+    prefix = ["env", "--default-signal=HUP"]
+    with servers.in_process("--data-dir", tmp_path, prefix=prefix) as process:
+        with tw.connect(process.url):
+            tw.Feed("f").enqueue(np.full(2_000_000, 10**15))
+        with client(process) as http, http.stream("POST", "/v1/feeds/f/dequeue"):
+            process.send_signal(signal.SIGHUP)
+            assert process.wait(30) == 0
+    with servers.in_thread(data_dir=tmp_path) as server, client(server) as http:
+        assert ok(http.get("/v1/feeds/f"))["size"] == 1
+
+
+@pytest.mark.parametrize("is_missing", [False, True])
+def test_one_namespaces_damaged_state_does_not_stop_the_others(tmp_path, is_missing, caplog):
+    ada, bob = leave_variables(tmp_path, "ada", "bob")
+    with closing(sqlite3.connect(tmp_path / "state.db")) as database:
+        [(file,)] = database.execute("SELECT file FROM handovers WHERE namespace = 'ada'")
+    path = tmp_path / "tensors" / file
+    path.unlink() if is_missing else path.write_bytes(path.read_bytes()[:-1] + b"!")
+    with servers.in_thread(data_dir=tmp_path) as x, client(x, ada) as a, client(x, bob) as b:
+        refused(a.get("/v1/variables/v"), 404)
+        assert ok(b.get("/v1/variables/v"))["data"] == [3]
+    assert "namespace ada were lost" in caplog.text
+    assert path.with_name(f"{file}.damaged").exists() != is_missing
 
 
 def test_a_failed_card_ends_the_server_with_what_can_be_saved(tmp_path, cache_dir, monkeypatch):

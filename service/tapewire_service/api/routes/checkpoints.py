@@ -56,7 +56,7 @@ async def upload_checkpoint(name: Name, request: Request, tenant: Member) -> obj
             layout.verify(draft.path)
             return tenant.shelf.put("checkpoint", name, draft)
 
-        return await asyncio.to_thread(finish)
+        return await tenant.aside(finish)
 
 
 @router.get("/{name:path}", response_class=StreamingResponse, responses=models.FILE_REPLY)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import asyncio
+from functools import partial
 from typing import Annotated
 
 from fastapi import HTTPException, Query, Response
@@ -61,7 +61,7 @@ async def enqueue(
             operands.given(data, f"tensor {i}", feed.spec[i].dtype if feed.spec else None, device)
             for i, data in enumerate(body.tensors)
         ]
-        buffers = await asyncio.to_thread(lambda: tuple(value_of(x()).buffer for x in tensors))
+        buffers = await tenant.aside(lambda: tuple(value_of(x()).buffer for x in tensors))
         await feeding.enqueue(tenant.feeds, session.claimant, feed, Item(buffers), timeout)
     return feed.describe()
 
@@ -85,7 +85,8 @@ async def dequeue(
             feeds, session.claimant, feed, count, allow_partial, timeout, session.meter
         ) as item:
             tensors = [operands.result(Value(buffer), body.keep) for buffer in item.buffers]
-            return await bodies.reply({"tensors": tensors})
+            undo = partial(feeding.put_back, feeds, feed, item, count is not None, session.meter)
+            return await bodies.reply({"tensors": tensors}, undo)
 
 
 @router.post("/{name:path}/close", response_model=models.FeedInfo)

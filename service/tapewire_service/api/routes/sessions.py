@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from fastapi import Request, Response
 
+from tapewire.errors import Cancelled
 from tapewire_service.api import bodies, models, routing
 from tapewire_service.api.routing import Caller
 from tapewire_service.runtime.session import Session, check_handle, expect
@@ -65,8 +66,11 @@ async def keep_session_alive(session: str, tenant: Caller) -> object:
 
 @router.post("/{session}/cancel", response_model=models.SessionInfo)
 async def cancel_session_work(session: str, tenant: Caller) -> object:
-    """Cancel its calls that have not finished."""
+    """Cancel its calls that have not finished, and its requests that wait on a feed."""
     (held := tenant.session(session)).lane.cancel()
+    if held.on_close is None:  # a stream's fills go on
+        for claim in held.claimant.waiting.copy():
+            tenant.feeds.withdraw(claim, Cancelled("the wait was cancelled"))
     return _info(held)
 
 

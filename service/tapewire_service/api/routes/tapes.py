@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 from collections.abc import Sequence
 
 from fastapi import Response
@@ -12,18 +11,13 @@ from tapewire_service.api.operands import Operands
 from tapewire_service.api.routing import Caller
 from tapewire_service.runtime import backward
 from tapewire_service.runtime.session import value_of
-from tapewire_service.runtime.tapes import Tape, Value
+from tapewire_service.runtime.tapes import Tape
 
 router = routing.router("tapes", "/v1/sessions/{session}/tapes")
 
 
-async def _values(operands: Operands, names: Sequence[str | models.VariableRef]) -> list[Value]:
-    found = [operands.named(name) for name in names]
-    return await asyncio.to_thread(lambda: [*map(value_of, found)])  # a variable may be in use
-
-
 async def _watch(tape: Tape, operands: Operands, names: Sequence[str | models.VariableRef]) -> None:
-    for value in await _values(operands, names):
+    for value in await operands.values(names):
         tape.watch(value)
 
 
@@ -62,8 +56,8 @@ async def gradient(
     with tenant.using(session) as held:
         operands = Operands(tenant, held)
         own, outer = operands.tape(tape), [operands.tape(key) for key in dict.fromkeys(body.tapes)]
-        targets = await _values(operands, body.targets)
-        sources = await _values(operands, body.sources)
+        targets = await operands.values(body.targets)
+        sources = await operands.values(body.sources)
         given = [None] * len(targets) if body.output_gradients is None else body.output_gradients
         backward.check_count(targets, given)
         seeds = [

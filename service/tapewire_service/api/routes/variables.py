@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 from typing import Literal
 
 from fastapi import Request, Response
@@ -42,13 +41,13 @@ async def put_variable(
             variable.assign(buffer.on(variable.device, tenant.meter))
         return {"name": name, **variable.describe()}
 
-    return await asyncio.to_thread(store)
+    return await routing.while_connected(tenant.aside(store), request)
 
 
 @router.get("/{name:path}", responses=models.TENSOR_REPLY)
 async def get_variable(name: str, request: Request, tenant: Member) -> Response:
     """JSON, or `.npy` with `Accept: application/x-npy`."""
-    value = await asyncio.to_thread(tenant.variables.get(name).read)
+    value = await routing.while_connected(tenant.aside(tenant.variables.get(name).read), request)
     return await bodies.send(request, value.buffer)
 
 

@@ -41,7 +41,7 @@ class _Fill:
     closes: bool
     backlog: deque[tuple[int, Callable[[], bool], Callable[[], Awaitable[None]]]]
     """Each item's command, how to try it without waiting, and how to wait."""
-    is_waiting: bool = False
+    waiting: int | None = None  # the command of the item that is
     stopped: bool = False
 
 
@@ -177,10 +177,10 @@ class FeedCommands:
                 fill.stopped = True
                 raise
             finally:
-                fill.is_waiting = False
+                fill.waiting = None
                 asyncio.get_running_loop().call_soon(self._advance, fill)
 
-        while fill.backlog and not fill.is_waiting:
+        while fill.backlog and fill.waiting is None:
             number, offer, put = fill.backlog.popleft()
             if fill.stopped:
                 self._outbox.fail(number, Cancelled("an earlier item of this fill failed"))
@@ -189,7 +189,7 @@ class FeedCommands:
             else:
                 try:
                     self._outbox.answer(number, wait_for(put), protected=True)
-                    fill.is_waiting = True
+                    fill.waiting = number
                 except ResourceExhausted as error:
                     fill.stopped = True
                     self._outbox.fail(number, error)
@@ -217,8 +217,7 @@ class FeedCommands:
         if (taken := self._answered.pop(number)) is not None:
             values = [expect(self._session.find(x).get(), Value) for x in taken.handles]
             item = Item(tuple(x.buffer for x in values), taken.structure)
-            items = feeding.unstack(item, self._session.meter) if taken.stacked else [item]
-            self._feeds.put_back(taken.feed, items)
+            feeding.put_back(self._feeds, taken.feed, item, taken.stacked, self._session.meter)
             for handle in taken.handles:
                 del self._session.handles[handle]
 
@@ -250,8 +249,13 @@ class FeedCommands:
         self._outbox.put(Done(number))
 
     def _end_fill(self, number: int, command: c.EndFill) -> None:
+        """Items that are still waiting do not go in."""
         fill = self._fill(command.fill)
         del self._fills[command.fill]
+        if fill.waiting is not None:
+            self._outbox.cancel(fill.waiting)
+        fill.stopped, fill.waiting = True, None
+        self._advance(fill)
         self._feeds.finish(fill.feed, fill.closes or command.failure is not None, command.failure)
         self._outbox.put(Done(number))
 

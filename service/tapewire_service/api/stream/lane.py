@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from tapewire.errors import Error, InvalidValue
+from tapewire.errors import InvalidValue
 from tapewire.ir import parallel
 from tapewire.ir.limits import running
 from tapewire.wire import commands as c
@@ -68,7 +68,7 @@ class LaneCommands:
             is_free = is_plain and not self._is_profiled and self._session.lane.is_idle()
             if is_free and self._call_at_once(command):
                 return
-        except (Error, MemoryError):
+        except Exception:
             pass  # it has changed nothing, and fails again in the lane, which reports it
         self._submit(self._call, number, command)
 

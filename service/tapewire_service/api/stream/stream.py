@@ -79,15 +79,17 @@ class Stream:
         """Only a client that has been heard is answered, so it notices silence either way."""
         if link is not self._link:
             return
+        session, pause, now = self.session, frames.heartbeat(self._lease), time.monotonic()
         if link.heard > heard:
-            heard_at = time.monotonic()
+            heard_at = now
             if self._outbox.has_room():
                 self._outbox.put(Received(self._next))
                 self._mention_waits()
-        elif time.monotonic() - heard_at > _PATIENCE * self._lease:
-            self._tenant.close_session(self.session, "its client was silent for too long")
-        pause, loop = frames.heartbeat(self._lease), asyncio.get_running_loop()
-        loop.call_later(pause, self._beat, link, link.heard, heard_at)
+        if (is_away := now - heard_at > frames.SILENT_BEATS * pause) != session.claimant.is_away:
+            session.feeds.set_away(session.claimant, is_away)
+        if now - heard_at > _PATIENCE * self._lease:
+            self._tenant.close_session(session, "its client was silent for too long")
+        asyncio.get_running_loop().call_later(pause, self._beat, link, link.heard, heard_at)
 
     def _mention_waits(self) -> None:
         for claim in self.session.claimant.waiting.copy():
