@@ -18,6 +18,7 @@ class FastLoop(Protocol):
 
 class Backend(Protocol):
     xp: Any
+    is_host: bool
     policy: Policy
     library: Mapping[str, Callable[..., Any]]
     """The kernels of `kernels.table`, or faster ones."""

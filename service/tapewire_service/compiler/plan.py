@@ -30,6 +30,7 @@ from tapewire_service.compiler.schedule import (
     reads_of,
     schedule,
 )
+from tapewire_service.compiler.scratch import scratch_bytes
 from tapewire_service.compiler.simplify import simplify
 from tapewire_service.compiler.stopwatch import FILE, NODES
 from tapewire_service.compiler.supervisor import Supervisor
@@ -283,10 +284,12 @@ class _Writer:
                 self._lines.append(_Line(self._allocate(made[0]), [], made))
             elif step.op in NESTING:
                 scratch = self._nested(step)
-            elif step.op in IN_PLACE and self._memory.may_take(step.inputs[0], step.inputs):
-                self._update(step)
             else:
-                self._call(step)
+                scratch = scratch_bytes(step, self._graph, self._layouts, self._backend.is_host)
+                if step.op in IN_PLACE and self._memory.may_take(step.inputs[0], step.inputs):
+                    self._update(step)
+                else:
+                    self._call(step)
         self._memory.advance([*reads_of(step), *made], scratch)
 
     def _results(self, owned: int | None) -> list[bool]:

@@ -76,7 +76,7 @@ def _comparable(x: Any) -> Any:
 
 
 def _correlate(xp: Any, x: Any, weights: Any, full: bool) -> Any:
-    wide = [y.astype(_wide(x.dtype), copy=False) for y in (x, weights)]
+    wide = [y.astype(widened(x.dtype), copy=False) for y in (x, weights)]
     return xp.correlate(*wide, "full" if full else "valid").astype(x.dtype, copy=False)
 
 
@@ -121,21 +121,21 @@ def _require(xp: Any, condition: Any, x: Any, error: str, message: str) -> Any:
     return x.copy()
 
 
-def _wide(dtype: DType) -> DType:
+def widened(dtype: DType) -> DType:
     """What to accumulate in: CuPy would sum float16 in float16, and lacks narrow int loops."""
     return {"i": INT64, "u": UINT64}.get(dtype.kind) or accumulator(dtype)
 
 
 def _accumulating(name: str) -> Kernel:
     def kernel(xp: Any, x: Any, axes: Any = None, axis: Any = None) -> Any:
-        wide = x.astype(_wide(x.dtype), copy=False)
+        wide = x.astype(widened(x.dtype), copy=False)
         return getattr(wide, name)(axis=axis if axes is None else axes).astype(x.dtype, copy=False)
 
     return kernel
 
 
 def _sum(xp: Any, x: Any, axes: tuple[int, ...]) -> Any:
-    total = x.astype(_wide(x.dtype), copy=False)
+    total = x.astype(widened(x.dtype), copy=False)
     is_rounded = total.dtype.kind in "fc" and xp.__name__ == "numpy"
     if is_rounded and needs_tree(total.shape, total.strides, axes):
         return tree_sum(total, axes).astype(x.dtype, copy=False)
@@ -176,6 +176,8 @@ def matmul(xp: Any, a: Any, b: Any, chain: int, product: Kernel | None = None) -
     # A factor that is not finite spoils a whole row or column, so one of each shows it.
     if chain and not xp.isfinite(result[..., :1, :] if chain == 1 else result[..., :1]).all():
         g, factor = (a, b) if chain == 1 else (b, a)
+        if xp.__name__ == "numpy":  # a matrix that a batch shares is copied only once
+            factor = factor[tuple(slice(None if step else 1) for step in factor.strides[:-2])]
         finite = xp.isfinite(factor)
         clean = (g, xp.where(finite, factor, xp.zeros((), wide)))
         meets = ((g != 0).astype(FLOAT32), xp.logical_not(finite).astype(FLOAT32))
