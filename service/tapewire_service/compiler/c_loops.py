@@ -19,7 +19,14 @@ from tapewire.ir.graph import Graph, Node
 from tapewire.ir.ops import VIEWS
 from tapewire_service.compiler import c_source
 from tapewire_service.compiler.draft import Draft
-from tapewire_service.compiler.expressions import combined, define, loaded, stored_type, to_store
+from tapewire_service.compiler.expressions import (
+    begun,
+    combined,
+    define,
+    loaded,
+    stored_type,
+    to_store,
+)
 from tapewire_service.compiler.kernel import Launch
 from tapewire_service.compiler.layout import dense_strides, is_view
 from tapewire_service.compiler.policy import Policy
@@ -213,7 +220,9 @@ class _Writer:
                 self.copy(y.part([*["0"] * axis, str(start)], shape), x)
                 start += x.shape[axis]
         elif op == "sum" and math.prod(xs[0].shape) == math.prod(shape):
-            self.copy(y._replace(strides=dense_strides(xs[0].shape)), xs[0])
+            at, total = self._loops(xs[0].shape), y._replace(strides=dense_strides(xs[0].shape))
+            value = begun("sum", loaded(dtype, f"*{xs[0].at(at)}"))
+            self.lines.append(f"*{total.at(at)} = {to_store(dtype, value)};")
         elif op in ("cond", "checkpoint"):
             operands = [*map(self.dense, xs[op == "cond" :])]
             branches = (

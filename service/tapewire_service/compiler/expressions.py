@@ -85,6 +85,11 @@ EXPRESSIONS: dict[str, dict[str, str]] = {
     "greater_equal": {"biuf": "{0} >= {1}"},
     "where": {"biuf": "{0} ? {1} : {2}"},
 }
+# Of two zeros, NumPy's float16 loops give the first.
+_FLOAT16 = {
+    "maximum": "({0} >= {1}) | ({0} != {0}) ? {0} : {1}",
+    "minimum": "({0} <= {1}) | ({0} != {0}) ? {0} : {1}",
+}
 
 
 def stored_type(dtype: DType) -> str:
@@ -109,6 +114,7 @@ def _cast(x: str, source: DType, target: DType) -> str:
 
 def _expression(op: str, operands: Sequence[str], dtype: DType) -> str:
     template = next(text for kinds, text in EXPRESSIONS[op].items() if kind(dtype) in kinds)
+    template = _FLOAT16.get(op, template) if dtype == FLOAT16 else template
     wide = dtype.itemsize == 8
     return template.format(
         *operands, f="" if wide else "f", U="u64" if wide else "u32", bits=8 * dtype.itemsize

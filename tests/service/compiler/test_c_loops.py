@@ -121,6 +121,13 @@ def test_every_block_of_a_column_counts(server, written, dtype, rows):
     assert written == [True]
 
 
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64", "int64"])
+def test_a_sum_of_one_term_starts_from_zero_too(server, written, dtype):
+    x = np.array([[-0.0], [0.0], [-3]]).astype(dtype)
+    (found,) = each_trip(server, lambda x: x.sum(axis=1), x)
+    assert (written, found.tobytes()) == ([True], x.sum(axis=1).tobytes())
+
+
 def test_a_large_state_stays_with_the_threads(server, written):
     check(
         server, lambda x: tw.scan(lambda x, _: (x / 2, None), x, None, length=40)[0], np.ones(10**5)

@@ -59,7 +59,8 @@ def compare(device, cases, ulps):
         np.testing.assert_allclose(
             a.astype(float), b.astype(float), ulps * float(info.eps), floor, err_msg=str(case)
         )
-        if case[0] not in ("maximum", "minimum", "sign"):  # NumPy's own loops differ on zeros
+        is_open = case[0] == "sign" or (case[0] in ("maximum", "minimum") and b.itemsize > 2)
+        if not is_open:  # there NumPy's own loops differ on zeros
             np.testing.assert_array_equal(np.signbit(a[b == 0]), np.signbit(b[b == 0]), str(case))
 
 
