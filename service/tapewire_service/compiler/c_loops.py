@@ -221,8 +221,8 @@ class _Writer:
                 start += x.shape[axis]
         elif op == "sum" and math.prod(xs[0].shape) == math.prod(shape):
             at, total = self._loops(xs[0].shape), y._replace(strides=dense_strides(xs[0].shape))
-            value = begun("sum", loaded(dtype, f"*{xs[0].at(at)}"))
-            self.lines.append(f"*{total.at(at)} = {to_store(dtype, value)};")
+            term = begun("sum", loaded(dtype, f"*{xs[0].at(at)}"))
+            self.lines.append(f"*{total.at(at)} = {to_store(dtype, term)};")
         elif op in ("cond", "checkpoint"):
             operands = [*map(self.dense, xs[op == "cond" :])]
             branches = (
