@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
+from tapewire.errors import Cancelled
 from tapewire_service.compiler.stopwatch import Stopwatch
 
 
 class Supervisor:
     """`check` raises if the work is to stop. `admit` raises if it cannot have that many bytes.
 
-    `lent` arrays may be written at once. `claim` says which other inputs the finale may overwrite.
+    `lent` inputs may be written before the finale. `claim` comes before any write to an input, and
+    says which may go ahead.
     `room` is for a plan that runs too far away to ask `admit`.
     """
 
@@ -31,12 +33,12 @@ class Supervisor:
         self,
         check: Callable[[], None] = lambda: None,
         admit: Callable[[int], None] = lambda size: None,
-        lent: Sequence[Any] = (),
+        lent: Mapping[int, Any] | None = None,
         claim: Callable[[Sequence[int]], Collection[int]] = lambda positions: (),
         room: Callable[[], int] = lambda: 1 << 62,
     ) -> None:
         self.check, self._admit, self._claim, self.room = check, admit, claim, room
-        self.lent = [*map(_memory, lent)] if lent else ()
+        self.lent = [(i, _memory(x)) for i, x in lent.items()] if lent else ()
         self.stopwatch: Stopwatch | None = None
         self.extra = 0
         """The bytes whose need the plan could not know, such as a while loop's stacks."""
@@ -63,7 +65,9 @@ class Supervisor:
 
     def note(self, undoing: Callable[..., Callable[[], object]], target: Any, *rest: Any) -> None:
         """Comes before a write in place."""
-        if any(_memory(target) is x for x in self.lent):
+        if positions := [i for i, x in self.lent if _memory(target) is x]:
+            if not self._claim(positions):
+                raise Cancelled("a variable that the call writes has been taken back")
             self.journal.append(undoing(target, *rest))
 
 

@@ -16,7 +16,7 @@ from tapewire_service.runtime.memory import Buffer, Meter, Packed
 
 
 class Loan(NamedTuple):
-    """The inputs that a call may change from its start, and how it asks for others at its end."""
+    """The inputs that a call may change from its start, and how it claims one before a write."""
 
     borrowed: tuple[int, ...]
     claim: Callable[[Sequence[int]], Collection[int]]
@@ -73,7 +73,7 @@ def execute(
     for x in inputs:
         arrays.append(x.array)
         buffers[id(x.array)] = x
-    lent: Sequence[Any] = [arrays[i] for i in loan.borrowed] if loan.borrowed else ()
+    lent = {i: arrays[i] for i in loan.borrowed} if loan.borrowed else None
     share = _Share(plan.peak_bytes, device, meter)
     boss = Supervisor(share.check, share.admit, lent, loan.claim, share.room)
     boss.stopwatch = meter.timings.stopwatch(device, 1) if meter.timings else None

@@ -37,7 +37,7 @@ class Variable:
         self.name, self.trainable = name, trainable
         self.type, self.device = buffer.type, buffer.device
         self.buffer: Buffer | None = buffer
-        self.lock, self.lent = threading.Lock(), False
+        self.lock, self.lent, self.is_changing = threading.Lock(), False, False
         self.reads = 0
         entry = Entry(trainable=trainable)
         self.id = entry.number
@@ -102,14 +102,14 @@ def snapshot(
         if not sole:
             return values, NO_LOAN
 
-        def claim(positions: Sequence[int]) -> set[int]:
+        def claim(positions: Sequence[int], writes: bool = True) -> set[int]:
             with _state:
                 free = {i for i in positions if i in sole and sole[i][0].reads == sole[i][1]}
                 for i in free:
-                    sole[i][0].lent = True
+                    sole[i][0].lent, sole[i][0].is_changing = True, writes
             return free
 
-        return values, Loan(tuple(sorted(claim(patched))) if patched else (), claim)
+        return values, Loan(tuple(sorted(claim(patched, False))) if patched else (), claim)
 
 
 def buffers_now(operands: Mapping[str, Value | Variable]) -> dict[str, Buffer]:
@@ -131,7 +131,7 @@ def writing(operands: Sequence[Value | Variable]) -> Iterator[None]:
     finally:
         with _state:
             for variable in held:
-                variable.lent = False
+                variable.lent = variable.is_changing = False
                 variable.lock.release()
             _state.notify_all()
 
@@ -187,12 +187,12 @@ class Variables:
             variable.buffer = None
 
     def freeze(self) -> dict[str, tuple[Variable, Buffer | None]]:
-        """Their values at one moment. One that a call is still changing has none."""
+        """Their values at one moment. One that a call has begun to change has none."""
         named = self.all()
         with _state:
             for variable in named.values():
                 variable.reads += 1  # so no call that is running will get to overwrite it
-            return {name: (x, None if x.lent else x.buffer) for name, x in named.items()}
+            return {name: (x, None if x.is_changing else x.buffer) for name, x in named.items()}
 
     def all(self) -> dict[str, Variable]:
         with self._lock:

@@ -4,8 +4,9 @@ import shutil
 import signal
 import sqlite3
 import subprocess
+import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
 
 import numpy as np
 import pytest
@@ -64,6 +65,37 @@ def test_a_stop_keeps_variables_and_items_and_a_kill_brings_nothing_stale_back(t
         assert (session.list("functions"), tw.load("c")["value"].tolist()) == ([key], [0, 1, 2])
         assert "did not stop cleanly" in process.log()
     assert len([*tmp_path.glob("tensors/*")]) == 1
+
+
+@pytest.mark.parametrize("has_written", [False, True])
+def test_a_stop_during_a_long_op_keeps_a_variable_unless_it_is_half_written(
+    tmp_path, monkeypatch, has_written
+):
+    def long_det(x):
+        inside.set(), goes_on.wait(60)
+        return np.float64(9)
+
+    def patch(x):
+        if has_written:
+            v[0] = 5
+        v[3] = np.linalg.det(x * v[0])
+
+    inside, goes_on, statuses = threading.Event(), threading.Event(), []
+    monkeypatch.setattr("tapewire_service.runtime.state._WINDING_DOWN", 0.1)
+    with servers.in_thread(data_dir=tmp_path, devices="cpu:0") as server:
+        server.on_stopped, session = statuses.append, tw.connect(server.url)
+        v, traced = tw.Variable(np.arange(1000.0), name="v"), tw.function(patch)
+        traced.trace(tw.TensorSpec((2, 2), "float64"))
+        monkeypatch.setattr(np.linalg, "det", long_det)
+        traced(np.eye(2))
+        assert inside.wait(30) and server.runtime.namespace().variables.get("v").lent
+    goes_on.set()
+    with suppress(tw.Error):
+        session.close()
+    assert statuses == [int(has_written)]
+    with servers.in_thread(data_dir=tmp_path) as server, client(server) as http:
+        reply = http.get("/v1/variables/v")
+        assert reply.status_code == 404 if has_written else ok(reply)["data"] == [*range(1000)]
 
 
 def leave_variables(directory, *names):
