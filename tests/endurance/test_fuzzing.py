@@ -176,7 +176,10 @@ def test_frames(target, size):
     for seed in range(size(300, 20_000)):
         rng = random.Random(seed)
         commands = mutate(script, rng)
-        frame = frames.encode((0, 0, commands))
+        try:
+            frame = frames.encode((0, 0, commands))
+        except OverflowError:  # no frame can hold such a number
+            continue
         last = frames.encode((len(commands), 0, [c.Sync(closing=True)]))
         options = {"subprotocols": [frames.PROTOCOL], "additional_headers": headers, "proxy": None}
         with connect(url, close_timeout=0, **options) as socket:

@@ -6,6 +6,7 @@ CuPy. It refuses what CuPy refuses, and takes the unhelpful choice wherever CuPy
 
 import contextlib
 import operator
+import sys
 import threading
 import weakref
 from collections import deque
@@ -298,14 +299,15 @@ def module(cache, cards=1, inspect_source=None):
         memGetInfo=lambda: (FREE_BYTES, FREE_BYTES),
     )
     cuda = SimpleNamespace(
+        __name__="stand_in.cuda",
         runtime=runtime,
         Device=lambda index: _setting("device", index),
         using_allocator=lambda allocator: _setting("allocator", allocator),
         Stream=Stream,
         Event=Event,
         MemoryPool=MemoryPool,
-        nccl=nccl_stand_in,
     )
+    sys.modules[f"{cuda.__name__}.nccl"] = nccl_stand_in  # as in CuPy, it has to be imported
     names = {name: function(name) for name in FUNCTIONS}
     names.update(asarray=_asarray, empty=_empty, asnumpy=lambda x: _unwrap(x).copy())
     names["matmul"] = partial(_call, lambda a, b: _without_bfloat16(a) @ b, ())

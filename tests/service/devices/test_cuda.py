@@ -7,7 +7,8 @@ import tapewire as tw
 from benchmarks.device.workloads import softmax
 from tapewire_service.compiler import cuda_source
 from tapewire_service.devices import discovery
-from tests.support import cupy_libraries, cupy_stand_in, nvrtc, servers
+from tapewire_service.devices.cuda import nccl
+from tests.support import cupy_libraries, cupy_stand_in, nccl_stand_in, nvrtc, servers
 from tests.support.oracles import assert_same
 
 NAN = np.nan
@@ -125,6 +126,17 @@ def test_the_stand_in_offers_only_what_the_installed_cupy_has():
     assert hasattr(cupy.cuda.Stream, "wait_event")
     assert hasattr(cupy.RawKernel, "compile")
     assert issubclass(cupy.cuda.memory.OutOfMemoryError, MemoryError)
+
+
+@pytest.mark.toolkit
+def test_the_installed_cupy_has_the_nccl_of_the_stand_in():
+    import cupy
+
+    theirs = nccl.library(cupy)
+    for name in vars(nccl_stand_in):
+        assert hasattr(theirs, name) or not name.lower().startswith(("nccl", "group")), name
+    for name in vars(nccl_stand_in.NcclCommunicator):
+        assert hasattr(theirs.NcclCommunicator, name) or name.startswith("_"), name
 
 
 @pytest.mark.toolkit

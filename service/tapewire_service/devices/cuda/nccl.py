@@ -6,6 +6,7 @@ collectives in one order, whatever sessions they come from, and none waits for a
 
 from __future__ import annotations
 
+import importlib
 import logging
 import threading
 from collections.abc import Iterator, Sequence
@@ -25,9 +26,14 @@ _cliques: Lru[tuple[Any, ...], Clique | bool] = Lru(16)
 _SUMMED = {"int32", "int64", "uint32", "uint64", "float32", "float64"}
 
 
+def library(cupy: Any) -> Any:
+    """Importing CuPy does not load it."""
+    return importlib.import_module(".nccl", cupy.cuda.__name__)
+
+
 class Clique:
     def __init__(self, cards: Sequence[Any]) -> None:
-        self._nccl = cards[0].xp.cuda.nccl
+        self._nccl = library(cards[0].xp)
         self._links = self._nccl.NcclCommunicator.initAll([x.index for x in cards])
 
     @contextmanager
