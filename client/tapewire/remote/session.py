@@ -139,7 +139,7 @@ class Session:
 _lock = forks.lock()
 _open: list[Session] = []  # the last is the default
 _embedded = Embedded()
-_inherited = [_NO_ADDRESS]  # the last is the URL and token of a forked process's parent
+_inherited = _NO_ADDRESS  # the URL and token of a forked process's parent
 
 
 def connect(url: str | None = None, *, token: str | None = None) -> Session:
@@ -161,7 +161,7 @@ def default() -> Session:
     with _lock:
         if _open:
             return _open[-1]
-        url, token = _inherited[-1]
+        url, token = _inherited
         return connect(url, token=token)
 
 
@@ -176,9 +176,10 @@ def _close_all() -> None:
 
 
 def _disown_all() -> None:
+    global _inherited
     _embedded.disown()
     if _open:
-        _inherited.append(_open[-1]._for_children)
+        _inherited = _open[-1]._for_children
     while _open:
         _open.pop()._channel.disown()
 

@@ -52,7 +52,7 @@ def create(
     limits, namespace = Limits(_bytes(memory), _bytes(disk), sessions, seconds), namespace or name
     with _open(data_dir, may_create=True) as tokens:
         if others := [x for x in (tokens.valid() or {}).values() if x.namespace == namespace]:
-            oldest = min(others).limits
+            oldest = min(others, key=lambda x: x.id).limits
             limits = Limits._make(
                 y if x is None else x for x, y in zip(limits, oldest, strict=True)
             )

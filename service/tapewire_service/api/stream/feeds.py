@@ -41,7 +41,7 @@ class _Fill:
     closes: bool
     backlog: deque[tuple[int, Callable[[], bool], Callable[[], Awaitable[None]]]]
     """Each item's command, how to try it without waiting, and how to wait."""
-    waiting: int | None = None  # the command of the item that is
+    waiting: int | None = None  # the command whose item is waiting to go in
     stopped: bool = False
 
 
