@@ -6,7 +6,10 @@ import os
 import threading
 import weakref
 from collections.abc import Callable
+from functools import cached_property
+from typing import Any, TypeVar
 
+T = TypeVar("T")
 _locks: weakref.WeakSet[threading.RLock] = weakref.WeakSet()
 
 
@@ -18,6 +21,14 @@ def in_child(action: Callable[[], object]) -> None:
 def lock() -> threading.RLock:
     _locks.add(new := threading.RLock())
     return new
+
+
+class CachedProperty(cached_property[T]):
+    """Python 3.11 computes one under a lock that all its instances share."""
+
+    def __init__(self, func: Callable[[Any], T]) -> None:
+        super().__init__(func)
+        self.lock = lock()
 
 
 def _free_all() -> None:

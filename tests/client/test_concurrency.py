@@ -97,6 +97,29 @@ def test_a_forked_child_makes_its_own_session_and_leaves_its_parents(server, emb
     assert (done.stderr, done.stdout.split("\n")) == ("", ["42", "42", "42", "[0 2 4]", ""])
 
 
+_MIDWAY = """
+import os, signal, threading, warnings, tapewire as tw
+from tapewire.ir.definition import Definition
+warnings.simplefilter("ignore", DeprecationWarning)
+definition = tw.function(lambda x: 2 * x).trace(tw.TensorSpec((), "int64")).definition
+vars(definition).pop("id", None)
+compute, inside = Definition.id.func, threading.Event()
+Definition.id.func = lambda self: (inside.set(), threading.Event().wait())
+threading.Thread(target=lambda: definition.id, daemon=True).start()
+inside.wait()
+Definition.id.func = compute
+if not (child := os.fork()):
+    signal.alarm(20)
+    os._exit(int(definition.id != compute(definition)))
+print(os.waitpid(child, 0)[1])
+"""
+
+
+def test_a_fork_while_a_thread_computes_a_defs_id_does_not_hang_the_child():
+    done = servers.run_python(_MIDWAY)
+    assert (done.stdout, done.stderr) == ("0\n", "")
+
+
 _WORKERS = """
 import os, sys, warnings, tapewire as tw
 warnings.simplefilter("ignore", DeprecationWarning)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import weakref
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -21,6 +20,7 @@ from tapewire.core.tensor import Tensor
 from tapewire.core.trace import Source
 from tapewire.core.values import Remote, host_array, type_of
 from tapewire.errors import Error, InvalidValue, TraceError, quote
+from tapewire.forks import CachedProperty
 from tapewire.ir import dims, parallel, types
 from tapewire.ir.connectivity import dependencies
 from tapewire.ir.definition import Definition
@@ -67,28 +67,28 @@ class Program:
         default_factory=lambda: Lru(256)
     )
 
-    @cached_property
+    @CachedProperty
     def _dependencies(self) -> tuple[int, ...]:
         return dependencies(self.definition._graph)[: self.kept]
 
-    @cached_property
+    @CachedProperty
     def _constants(self) -> list[int]:
         return [i for i, source in enumerate(self.sources) if source.kind == "constant"]
 
-    @cached_property
+    @CachedProperty
     def _views(self) -> list[tuple[int, Source, tuple[views.Step, ...] | None]]:
         return [(i, x.base, x.steps) for i, x in enumerate(self.results) if x.base is not None]
 
-    @cached_property
+    @CachedProperty
     def _names(self) -> set[str]:
         graph = self.definition._graph
         return dims.names(dim for type_ in graph.types_of(graph.inputs) for dim in type_.shape)
 
-    @cached_property
+    @CachedProperty
     def _output_types(self) -> tuple[TensorType, ...]:
         return self.definition._graph.types_of(self.definition._graph.outputs[: self.kept])
 
-    @cached_property
+    @CachedProperty
     def _checked(self) -> tuple[Definition, list[Site | None]]:
         """The def and its lines, for a call under `check_numerics`."""
         definition, lines = self.definition, list[Site | None]()

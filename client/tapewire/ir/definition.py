@@ -7,10 +7,11 @@ import itertools
 import json
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 from tapewire.errors import Error, InvalidValue, TooLarge, quote
+from tapewire.forks import CachedProperty
 from tapewire.ir import dims, dtypes, limits, literal, ops, types
 from tapewire.ir.builder import Builder
 from tapewire.ir.control import TRIPS, is_stack, is_trips
@@ -28,7 +29,7 @@ class Definition:
         self._graph = graph
         self._updates = dict(sorted((updates or {}).items()))  # input -> the value to store in it
 
-    @cached_property
+    @CachedProperty
     def id(self) -> str:
         """The SHA-256 of `to_json()`."""
         return hashlib.sha256(self.to_json().encode()).hexdigest()
