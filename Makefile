@@ -48,11 +48,11 @@ bench-bystander: .venv/has-test
 bench-npbench: .venv/has-npbench
 	$(BIN)/python -m benchmarks.npbench $(NPBENCH) $(BENCH)
 
-bench-scaling: .venv/ready
+bench-scaling: .venv/has-test
 	$(BIN)/python -m benchmarks.scaling
 
 bench-jobs: .venv/has-test
-	$(BIN)/python -m benchmarks.jobs $(BENCH)
+	$(BIN)/python -m benchmarks.jobs
 
 bench-serving: .venv/has-test
 	$(BIN)/python -m benchmarks.serving

@@ -1,13 +1,12 @@
 """Measure Tapewire and its peers on the CPU. A full run rewrites those tables and their chart."""
 
 import argparse
+import itertools
 import os
 import platform
 import re
-import statistics
 import sys
 import tempfile
-from collections import defaultdict
 from importlib import metadata
 from pathlib import Path
 
@@ -30,25 +29,23 @@ def _run(suite, contender, workload, caches):
         sys.exit(str(error))
 
 
-def _measure(suite, workloads, rounds):
-    """The median of each figure, by contender. They take turns, to share the machine's moods."""
-    samples, losses = {name: defaultdict(list) for name in goals.CONTENDERS[suite]}, []
-    norms = []
-    for _ in range(rounds):
-        with tempfile.TemporaryDirectory() as caches:
-            for workload, name in [(x, y) for x in workloads for y in samples]:
-                own = str(Path(caches, workload.partition("-")[0]))  # so `gpt2-cold` finds it empty
-                found = _run(suite, name, workload, own)
-                if "losses" in found:
-                    losses.append(mine := found.pop("losses"))
-                    np.testing.assert_allclose(mine, losses[0][: len(mine)], rtol=1e-4)
-                if "norms" in found:  # rounding flips a few ReLUs, so gradients agree less closely
-                    norms.append(found.pop("norms"))
-                    np.testing.assert_allclose(norms[-1], norms[0], rtol=1e-2)
-                for figure, value in found.items():
-                    samples[name][figure].append(value)
-                    print(f"{suite} {figure}: {name} {value:.4g}", flush=True)
-    return {x: {k: statistics.median(v) for k, v in y.items()} for x, y in samples.items()}
+def _round(suite, workloads):
+    """Each contender's figures. They take turns, so that a slow spell is shared between them."""
+    figures, losses, norms = {name: {} for name in goals.CONTENDERS[suite]}, [], []
+    with tempfile.TemporaryDirectory() as caches:
+        for workload, name in itertools.product(workloads, figures):
+            own = str(Path(caches, workload.partition("-")[0]))  # so `gpt2-cold` finds it empty
+            found = _run(suite, name, workload, own)
+            if "losses" in found:
+                losses.append(mine := found.pop("losses"))
+                np.testing.assert_allclose(mine, losses[0][: len(mine)], rtol=1e-4)
+            if "norms" in found:  # rounding flips a few ReLUs, so gradients agree less closely
+                norms.append(found.pop("norms"))
+                np.testing.assert_allclose(norms[-1], norms[0], rtol=1e-2)
+            figures[name] |= found
+            for figure, value in found.items():
+                print(f"{suite} {figure}: {name} {value:.4g}", flush=True)
+    return figures
 
 
 def _machine(rounds):
@@ -58,7 +55,7 @@ def _machine(rounds):
     versions = ", ".join(f"{x} {metadata.version(x).partition('+')[0]}" for x in _LIBRARIES)
     return (
         f"{len(os.sched_getaffinity(0))} cores of {model[1] if model else platform.machine()}"
-        f"{vectors}; the device is `cpu:0`; {rounds} round(s).\n"
+        f"{vectors}, with `cpu:0` as the device. Rounds: {rounds}.\n"
         f"Python {platform.python_version()}, {versions}."
     )
 
@@ -80,9 +77,11 @@ def main():
 
             gpt2.load()
         if chosen:
-            results[suite] = _measure(suite, chosen, given.rounds)
-    tables = {suite: report.table(suite, figures) for suite, figures in results.items()}
+            results[suite] = [_round(suite, chosen) for _ in range(given.rounds)]
+    tables = {suite: report.table(suite, rounds) for suite, rounds in results.items()}
     print("", *tables.values(), sep="\n\n")
+    for suite, rounds in results.items():
+        print("", *report.shortfalls(suite, report.medians(rounds)), sep="\n")
     if not given.only:
         for section, text in {"machine": _machine(given.rounds), **tables}.items():
             report.fill(runner.PAGE, section, text)

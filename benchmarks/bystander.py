@@ -21,7 +21,7 @@ from benchmarks.loads import LOADS
 from tests.support import servers
 
 _PAUSE = 0.004  # seconds between the bystander's calls
-_TARGETS = 50, 250  # ms, for the 99th percentile and the worst
+_ROUNDS = 3
 _USUAL_FILE_LIMIT = ["prlimit", "--nofile=1024:"]
 
 
@@ -65,14 +65,15 @@ def _measure(load, directory):
 
 
 def _row(load):
-    with tempfile.TemporaryDirectory() as directory:
-        times, growth = _measure(load, Path(directory))
-    median, *tails = np.percentile(times, [50, 99, 100])
-    shown = [
-        f"{x:.1f}" if x < y else f"**{x:.0f}, missed**"
-        for x, y in zip(tails, _TARGETS, strict=True)
-    ]
-    return [load.__doc__, f"{len(times):,}", f"{median:.1f}", *shown, f"{growth / 1e6:,.0f}"]
+    """The percentiles are of all the rounds' calls together, and the growth is the greatest."""
+    times, growths = [], []
+    for _ in range(_ROUNDS):
+        with tempfile.TemporaryDirectory() as directory:
+            found, growth = _measure(load, Path(directory))
+        times += found
+        growths.append(growth)
+    shown = [f"{x:.1f}" for x in np.percentile(times, [50, 99, 100])]
+    return [load.__doc__, f"{len(times):,}", *shown, f"{max(growths) / 1e6:,.0f}"]
 
 
 def main():

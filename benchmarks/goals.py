@@ -43,6 +43,10 @@ class Goal(NamedTuple):
     def is_rate(self):
         return self.unit.endswith("/s")
 
+    @property
+    def is_against_a_peer(self):
+        return self.against != "one" and not self.against.startswith("tapewire:")
+
 
 _LABELS = {
     "chain": "Chain with tanh and exp",

@@ -1,19 +1,18 @@
 """A job's small steps, against the same steps called from a client: `make bench-jobs`.
 
-With no arguments it rewrites the table in the docs. With `--print` it only prints.
+It rewrites the table in the docs.
 """
 
 import statistics
-import sys
 import time
 
 import numpy as np
 
 import tapewire as tw
-from benchmarks import report, runner
+from benchmarks import report
 from tests.support import servers
 
-_TARGET, _ROUNDS = 2, 5
+_ROUNDS = 3
 
 
 def regression():
@@ -80,17 +79,15 @@ def _row(workload):
             results.append([x.tobytes() for x in (losses, *tw.numpy(variables))])
         assert results[0] == results[1], "the job's bits are not the client's"
     client, job = (statistics.median(x[1:]) for x in rates.values())
-    lead = f"{job / client:.2f}" if job >= _TARGET * client else f"**{job / client:.2f}, missed**"
-    return [workload.__doc__, f"{steps:,}", f"{client:,.0f}", f"{job:,.0f}", lead, str(_TARGET)]
+    rates = map(report.number, (client, job))
+    return [workload.__doc__, f"{steps:,}", *rates, f"{job / client:.2f}"]
 
 
 def main():
-    rows = [["Step", "Steps", "From a client, steps/s", "As a job", "Lead", "Target"]]
+    rows = [["Step", "Steps", "From a client, steps/s", "As a job", "Lead"]]
     with servers.in_process() as server, tw.connect(server.url):
         rows += map(_row, (regression, classifier))
-    print(table := report.markdown(rows))
-    if "--print" not in sys.argv[1:]:
-        report.fill(runner.PAGE, "jobs", table)
+    report.publish("jobs", rows)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,7 @@
-"""What a second device gains, and what a call through Ray costs: `make bench-parallel`."""
+"""What a second device gains, and what a call through Ray costs: `make bench-parallel`.
+
+It rewrites the two tables in the docs.
+"""
 
 import os
 import statistics
@@ -8,10 +11,11 @@ from pathlib import Path
 import numpy as np
 
 import tapewire as tw
+from benchmarks import report
 from benchmarks.wire import workloads as w
 from tests.support import cluster, servers
 
-_BATCH, _ROUNDS = 4096, 7
+_BATCH, _ROUNDS = 4096, 3
 _BARE = """
 import statistics, time, numpy as np, ray
 ray.init({address!r}, logging_level="error")
@@ -69,9 +73,7 @@ def speed_up(label):
         np.testing.assert_allclose(*losses, rtol=1e-4)
         times.append(seconds)
     one, two = np.median(times[1:], axis=0)
-    print(
-        f"{label}: a step takes {one * 1e3:.0f} ms on one, {two * 1e3:.0f} on two: {one / two:.2f}x"
-    )
+    return [label, report.number(1e3 * one), report.number(1e3 * two), f"{one / two:.2f}"]
 
 
 def _cpu_seconds(process):
@@ -95,24 +97,28 @@ def call_costs(front):
     bare = map(
         float, servers.run_python(code, 300, "ignore", **front.cluster.environment).stdout.split()
     )
-    for run, theirs in zip((waiting, pipelined), bare, strict=True):
+    runs = {"Read back each time": waiting, "Pipelined": pipelined}
+    for (label, run), theirs in zip(runs.items(), bare, strict=True):
         before = _cpu_seconds(front)
         results, seconds = zip(*(_seconds(run, 500) for _ in range(_ROUNDS)), strict=True)
         ours, busy = statistics.median(seconds), (_cpu_seconds(front) - before) / (500 * _ROUNDS)
         np.testing.assert_array_equal(results, 1)
-        print(
-            f"A call, {run.__name__}: {ours * 1e6:.0f} µs, and a bare actor's {theirs * 1e6:.0f}: "
-            f"{ours / theirs:.2f}x; the front's CPU {busy * 1e6:.0f} µs"
-        )
+        times = [report.number(1e6 * x) for x in (ours, theirs, busy)]
+        yield [label, *times[:2], f"{ours / theirs:.1f}", times[2]]
 
 
 def main():
+    steps = [["Devices", "One, ms a step", "Two", "Speed-up"]]
+    calls = [["A small call through Ray", "Tapewire, µs", "A bare actor call", "Ratio"]]
+    calls[0].append("The front's CPU, µs")
     local = servers.in_process("--devices", "cpu:0,cpu:1", OMP_NUM_THREADS="1")
     with local as server, tw.connect(server.url):
-        speed_up("Local devices")
+        steps.append(speed_up("Local"))
     with cluster.served() as front, tw.connect(front.url):
-        speed_up("Ray nodes")
-        call_costs(front)
+        steps.append(speed_up("Ray nodes"))
+        calls += call_costs(front)
+    report.publish("parallel", steps)
+    report.publish("ray", calls)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Is cost linear in length? Each workload runs at 10,000 and at 100,000, in fresh processes.
 
-Run it with `make bench-scaling`, on Linux. A ratio of 10 is linear.
+Run it with `make bench-scaling`, on Linux. It rewrites the table in the docs.
 """
 
 import multiprocessing
@@ -10,9 +10,10 @@ from concurrent.futures import ProcessPoolExecutor
 import numpy as np
 
 import tapewire as tw
-from benchmarks import processes
+from benchmarks import processes, report
 
 START = np.array([0.5, 1.0])
+_LENGTHS, _ROUNDS = (10_000, 100_000), 3
 
 
 def step(x):
@@ -59,15 +60,30 @@ def first_call_of_an_unrolled_loop(nodes):
         return seconds, resident_peak() - before
 
 
-def main():
+def _rows(workload, label, memory):
     context = multiprocessing.get_context("spawn")
-    for workload in (gradient_of_a_while_loop, first_call_of_an_unrolled_loop):
-        with ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
-            (t0, m0), (t1, m1) = pool.map(workload, (10_000, 100_000))
-        print(
-            f"{workload.__name__.replace('_', ' ')}: {t0:.2f} s -> {t1:.2f} s ({t1 / t0:.1f}x), "
-            f"{m0 / 1e6:.2f} MB -> {m1 / 1e6:.2f} MB ({m1 / m0:.1f}x)"
-        )
+    with ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
+        rounds = [[*pool.map(workload, _LENGTHS)] for _ in range(_ROUNDS)]
+    seconds, sizes = np.median(rounds, axis=0).T
+    return [
+        [first, measure, *map(report.number, figures), f"{figures[1] / figures[0]:.1f}"]
+        for first, measure, figures in ((label, "Time, s", seconds), ("", memory, sizes / 1e6))
+    ]
+
+
+def main():
+    rows = [["Workload", "Measure", *(f"{x:,}" for x in _LENGTHS), "Ratio"]]
+    rows += _rows(
+        gradient_of_a_while_loop,
+        "Value and gradient of a `while_loop`, by steps",
+        "The server's `peak_bytes`, MB",
+    )
+    rows += _rows(
+        first_call_of_an_unrolled_loop,
+        "First call of an unrolled loop, by nodes",
+        "Growth of both processes, MB",
+    )
+    report.publish("length", rows)
 
 
 if __name__ == "__main__":

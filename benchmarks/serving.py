@@ -1,7 +1,8 @@
 """32 clients call an exported MLP, with batching and without: `make bench-serving`.
 
 Each sends one row in the Open Inference Protocol's binary form, and waits for its reply. They are
-bare sockets in one process, so that they leave the cores to the server.
+bare sockets in one process, so that they leave the cores to the server. It rewrites the table in
+the docs.
 """
 
 import asyncio
@@ -12,10 +13,11 @@ import time
 import numpy as np
 
 import tapewire as tw
+from benchmarks import report
 from benchmarks.wire import workloads as w
 from tests.support import servers
 
-_CLIENTS, _SECONDS, _ROUNDS = 32, 2, 5
+_CLIENTS, _SECONDS, _ROUNDS = 32, 3, 3
 
 
 def _request(model, row):
@@ -63,7 +65,9 @@ def main():
         for model in [*rates] * (1 + _ROUNDS):  # they take turns, and the first round compiles
             rates[model].append(asyncio.run(_rate(port, model, rows, expected)))
     plain, batched = (statistics.median(x[1:]) for x in rates.values())
-    print(f"{plain:,.0f} requests/s without, {batched:,.0f} with batching: {batched / plain:.2f}x")
+    heads = ["Requests/s without batching", f"With `max_batch_size={_CLIENTS}`", "Gain"]
+    row = [report.number(plain), report.number(batched), f"{batched / plain:.2f}"]
+    report.publish("serving", [heads, row])
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 import statistics
 import time
 
-_REPEATS = 7
+_REPEATS = 5
 
 
 def seconds_per_run(run, wait, seconds=0.3):

@@ -10,7 +10,7 @@ import numpy as np
 from benchmarks import processes
 from benchmarks.wire.workloads import LARGE, Expected
 
-_REPEATS, _SECONDS = 7, 1
+_REPEATS, _SECONDS = 5, 1
 
 
 def _transfer_rate(contender, upward):
