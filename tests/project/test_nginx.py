@@ -17,23 +17,22 @@ import numpy as np
 import pytest
 
 import tapewire as tw
-from tests.support import servers
+from tests.support import accounts, servers
 from tests.support.cli import run
 from tests.support.proxy import Proxy
-from tests.support.rest import ok
+from tests.support.rest import ok, refused
 
 pytestmark = pytest.mark.packaging
 TOKEN = "secret"
-_MAIN = f"""
-user {pwd.getpwuid(os.getuid()).pw_name} {grp.getgrgid(os.getgid()).gr_name};
-daemon off; master_process off; pid nginx.pid; error_log stderr crit;
-events {{}}
-http {{
+_MAIN = """
+daemon off; pid nginx.pid; error_log stderr crit;
+events {}
+http {
     access_log off;
     client_body_temp_path t1; proxy_temp_path t2;
     fastcgi_temp_path t3; uwsgi_temp_path t4; scgi_temp_path t5;
     include site.conf;
-}}
+}
 """
 
 
@@ -51,7 +50,7 @@ def nginx(tmp_path, certificate):
         with socket.socket() as link:
             return link.connect_ex(("127.0.0.1", port)) == 0
 
-    def start(server, pattern="^$", replacement=""):
+    def start(server, pattern="^$", replacement="", uid=None):
         port, text = servers.unused_port(), (servers.ROOT / "deploy/nginx.conf").read_text()
         for old, new in [
             ("listen 443", f"listen 127.0.0.1:{port}"),
@@ -62,10 +61,12 @@ def nginx(tmp_path, certificate):
             text, count = re.subn(old, new, text, flags=re.M)
             assert count, old
         (tmp_path / "site.conf").write_text(text)
-        (tmp_path / "nginx.conf").write_text(_MAIN)
+        account = pwd.getpwuid(uid or os.getuid())
+        user = f"user {account.pw_name} {grp.getgrgid(account.pw_gid).gr_name};"
+        (tmp_path / "nginx.conf").write_text(user + _MAIN)
         command = ["nginx", "-e", "stderr", "-p", tmp_path, "-c", tmp_path / "nginx.conf"]
         process = stack.enter_context(subprocess.Popen(command))
-        stack.callback(process.kill)
+        stack.callback(process.terminate)  # which ends its worker too
         servers.until(lambda: process.poll() is not None or is_listening(port))
         assert process.poll() is None
         return f"https://127.0.0.1:{port}"
@@ -93,6 +94,14 @@ def test_the_sdk_the_cli_and_large_bodies_pass(nginx, behind, name):
 def test_a_server_without_a_token_refuses_it(nginx, server):
     with pytest.raises(tw.Error, match="token create"):
         tw.connect(nginx(server))
+
+
+@accounts.as_root
+def test_and_refuses_a_bare_proxy_pass_which_shows_no_sign_of_a_proxy(nginx, server):
+    bare = f"location / {{ proxy_pass {server.url}; }}"
+    url = nginx(server, r"location / \{[^}]*\}", bare, uid=accounts.NOBODY)
+    reply = httpx.get(f"{url}/v1/feeds", verify=ssl.create_default_context(), trust_env=False)
+    refused(reply, 403, "only to the user who runs it")
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,5 @@
 import os
+import subprocess
 import threading
 
 import pytest
@@ -6,6 +7,7 @@ import pytest
 import tapewire as tw
 from tapewire_service.cli import private_server
 from tapewire_service.private_socket import PrivateSocket
+from tests.support import accounts
 
 
 def test_it_works_at_any_depth_and_forgets_a_dead_server(tmp_path):
@@ -30,6 +32,19 @@ def test_a_folder_that_is_not_private_is_never_used(tmp_path, monkeypatch, fault
         for use in (private.connect, private.record, private.listen):
             with pytest.raises(tw.Unavailable, match="must be yours and closed to other users"):
                 use()
+
+
+@accounts.as_root
+def test_another_account_that_may_enter_the_data_directory_reaches_nothing_private(tmp_path):
+    def reaches(path):
+        options = {"cwd": tmp_path, "user": accounts.NOBODY, "group": accounts.NOBODY}
+        return subprocess.run(["test", "-e", path], extra_groups=[], **options).returncode == 0
+
+    tmp_path.chmod(0o755)
+    with (private := PrivateSocket(tmp_path)).listen():
+        private.announce("secret")
+        found = [*map(reaches, ["private", "private/record", "private/tapewire.sock"])]
+    assert found == [True, False, False]
 
 
 def test_a_login_waits_for_a_starting_server_but_not_for_ever(tmp_path, monkeypatch):

@@ -15,6 +15,8 @@ from types import SimpleNamespace
 from tests.support import servers
 
 _PASSED_ON = "PYTHONPATH", "XDG_CACHE_HOME"
+PASSWORD = "analytical-engine"
+_HASH = "$5$tapewire$rIa.zgjPQeclrwxQ4wEmsXvdT8zFgYUU8TcqlRTimTB"  # as crypt(3) gives it
 
 
 def _nss_wrapper(sshd):
@@ -38,17 +40,18 @@ def _configure_server(folder, home, port):
         AuthorizedKeysFile {folder}/ada.pub
         PidFile none
         StrictModes no
-        PasswordAuthentication no
+        PasswordAuthentication yes
         KbdInteractiveAuthentication no
         PermitUserRC no
-        DisableForwarding yes
+        AllowTcpForwarding local
+        PermitOpen 127.0.0.1:{port}
         PerSourcePenalties no
         SetEnv {" ".join(f'"{name}={value}"' for name, value in variables.items())}
     """)
     # A login shell that prints something, as many users' startup files do.
     script(folder / "shell", 'echo Welcome; printf "no newline"; exec /bin/sh "$@"')
     uid, gid = (os.getuid(), os.getgid()) if os.getuid() else (1000, 1000)
-    (folder / "passwd").write_text(f"ada:x:{uid}:{gid}::{home}:{folder}/shell\n")
+    (folder / "passwd").write_text(f"ada:{_HASH}:{uid}:{gid}::{home}:{folder}/shell\n")
     (folder / "group").write_text(f"ada:x:{gid}:\n")
 
 
@@ -62,7 +65,13 @@ def _configure_client(folder, port):
             RemoteCommand tmux
         Host unknown-box
             HostKeyAlias unknown-box
+        Host inner-box
+            ProxyJump ada@gateway
+        Host keyless-box
+            PubkeyAuthentication no
+            PasswordAuthentication yes
         Host *
+            PasswordAuthentication no
             HostName 127.0.0.1
             Port {port}
             HostKeyAlias box

@@ -158,6 +158,11 @@ def submit(
     """
     refuse_in_trace("submit a job", "do that between calls")
     check_name(name, "a job's name")
+    if not callable(step):
+        raise InvalidType(
+            f"tw.submit takes the step function itself, not a {type(step).__name__}; write "
+            "tw.submit(name, step, *args), and leave calling it to the server"
+        )
     count = _count(steps)
     kept, strings = ({}, {}) if state is None else checkpoints._contents(state)
     function = step if isinstance(step, Function) else Function(step)

@@ -39,9 +39,11 @@ class _Leaf(NamedTuple):
         """The axis as a position among `rank` axes."""
         assert self.axis is not None
         if not -rank <= self.axis < rank:
+            hint = "None is for a value that all rows share"
+            if setting == "in_axes" and not rank and self.path.count(".") > 1:
+                hint += ", and a list is a tree of arguments, so map over np.array(...) of it"
             raise InvalidAxis(
-                f"{setting} has axis {self.axis} for {self.path}, which has {rank} axes; "
-                "None is for a value that all rows share"
+                f"{setting} has axis {self.axis} for {self.path}, which has {rank} axes; {hint}"
             )
         return self.axis % rank
 

@@ -10,7 +10,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tapewire.errors import DeadlineExceeded, Error, Forbidden
-from tapewire_service.api import dashboard
+from tapewire_service.api import dashboard, local_peers
 from tapewire_service.api.connections import Bounds
 from tapewire_service.api.errors import respond
 from tapewire_service.runtime import lease_clock
@@ -43,6 +43,15 @@ def _refuse_proxies(scope: Scope, headers: Headers) -> None:
         raise Forbidden(
             f"this request seems to come through a proxy ({signs[0] if signs else 'HTTP/1.0'}), "
             "which a server without a token refuses; run `tapewire token create NAME`"
+        )
+
+
+def _refuse_other_users(scope: Scope) -> None:
+    """Refuse this machine's other accounts. A proxy that shows no sign mostly runs under one."""
+    if local_peers.is_a_stranger(scope.get("client"), scope["server"]):
+        raise Forbidden(
+            "a server without a token answers only to the user who runs it; for other users or a "
+            "proxy, run `tapewire token create NAME`"
         )
 
 
@@ -116,6 +125,7 @@ class Gate:
             _refuse_web_pages(scope, headers)
             if scope["path"] not in PROBES:
                 _refuse_proxies(scope, headers)
+                _refuse_other_users(scope)
         if scope["path"] in _PUBLIC:
             return None
         scheme, _, secret = headers.get("authorization", "").partition(" ")

@@ -23,6 +23,14 @@ _STOPPING = 540  # seconds for a server to save its state
 _LOG_BYTES = 16 << 20  # past which a start sets the log aside
 
 
+def _is_my_process(pid: int) -> bool:
+    try:
+        os.kill(pid, 0)
+    except (ProcessLookupError, PermissionError):
+        return False
+    return True
+
+
 class PrivateServer:
     """The private server of a data directory, whether or not it is running."""
 
@@ -60,6 +68,8 @@ class PrivateServer:
 
     def _start(self) -> tuple[socket.socket, Record]:
         """Start a server that outlasts this login, and connect to it."""
+        if (last := self._socket.record()) and _is_my_process(last.pid):
+            self._await_exit(last)  # it has closed its socket, and is saving its state
         if self._log.exists() and self._log.stat().st_size > _LOG_BYTES:
             self._log.replace(self._log.with_suffix(".old.log"))
         with self._log.open("ab") as log:
@@ -82,6 +92,12 @@ class PrivateServer:
                 raise Unavailable(f"the server did not start: {reason} (its log is {self._log})")
             time.sleep(_POLL)
 
+    def _await_exit(self, record: Record) -> None:
+        try:
+            FileLock(self._directory / LOCK_FILE).acquire(_STOPPING).lock.release()
+        except Timeout:
+            raise Unavailable(f"the server, process {record.pid}, is still stopping") from None
+
     def stop(self) -> None:
         """Stop the server, and return once it has saved its state and gone."""
         with self._turn:
@@ -90,10 +106,7 @@ class PrivateServer:
             link, record = found
             link.close()
             os.kill(record.pid, signal.SIGTERM)
-            try:
-                FileLock(self._directory / LOCK_FILE).acquire(_STOPPING).lock.release()
-            except Timeout:
-                raise Unavailable(f"the server, process {record.pid}, is still stopping") from None
+            self._await_exit(record)
             if self._socket.record() == record:
                 raise Unavailable(
                     f"the server has stopped, but may not have saved everything; see {self._log}"

@@ -46,9 +46,7 @@ def _announce(server: Server) -> None:
         log.info("Device %s: %s, %s", device.name, device.description, KERNELS[device.codegen_kind])
     log.info("Data in %s", server.runtime.catalog.folder.parent)
     if server.runtime.is_open():
-        log.info(
-            "Any user or proxy on this machine may connect, until `tapewire token create NAME`"
-        )
+        log.info("There is no token. For other users or a proxy, run `tapewire token create NAME`")
     log.info("Serving on %s", server.url)
 
 

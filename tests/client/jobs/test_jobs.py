@@ -346,7 +346,7 @@ def test_bad_submissions_leave_the_old_job_and_checkpoint(session, name):
         (("a/metrics", step), {}, "cannot end in /metrics"),
         (("a", step), {"steps": -1}, "from 0 up to"),
         (("a", step), {"steps": 1e3}, "an int or None"),
-        (("a", 5), {}, "takes a function"),
+        (("a", count + 1), {}, "takes the step function itself, not a Tensor"),
         (("a", lambda x: x, tw.TensorSpec((), "int64")), {}, "needs values"),
         (("a", lambda: {"v": count + np.ones(2)}), {}, r"'v' is float64\[2\]"),
         (("a", lambda: count * 1j), {}, "real numbers"),

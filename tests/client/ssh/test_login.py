@@ -4,18 +4,21 @@ import contextlib
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import httpx
 import numpy as np
 import pytest
+from filelock import FileLock
 
 import tapewire as tw
 from tapewire.ssh import login
 from tapewire_service.private_socket import PrivateSocket
+from tapewire_service.settings import LOCK_FILE
 from tests.support import cli, servers, sshd
 from tests.support.proxy import Proxy
 
@@ -116,6 +119,32 @@ def test_a_job_outlasts_its_client_and_a_stop(box, name):
         assert resumed >= seen["step"]
         servers.until(lambda: job.step > resumed)
         job.delete()
+
+
+def test_a_login_while_the_server_is_saving_waits_and_starts_the_next(box):
+    stop(box)
+    with FileLock(box.data / LOCK_FILE) as held, ThreadPoolExecutor() as pool:
+        box.private.announce("old")  # this process stands for a server that has closed its socket
+        attempt = pool.submit(tw.connect, URL)
+        assert not wait([attempt], 6).done
+        held.release()
+        attempt.result().close()
+
+
+def test_a_jump_host_carries_a_session_and_its_reconnection(box):
+    with tw.connect("ssh://ada@inner-box") as session:
+        tw.wait(held := tw.asarray(np.arange(1000)))
+        session._channel._socket.shutdown(socket.SHUT_RDWR)
+        np.testing.assert_array_equal((held + 1).numpy(), np.arange(1, 1001))
+
+
+def test_the_first_login_may_ask_for_a_password(box, monkeypatch, tmp_path):
+    sshd.script(tmp_path / "ask", f"echo {sshd.PASSWORD}")
+    monkeypatch.setenv("SSH_ASKPASS", str(tmp_path / "ask"))
+    monkeypatch.setenv("SSH_ASKPASS_REQUIRE", "force")
+    with tw.connect("ssh://ada@keyless-box"):
+        assert int(tw.asarray(2) + 3) == 5
+    assert "`ssh-add`" in cli.run("ssh", "dashboard", "--url", "ssh://ada@keyless-box", status=2)
 
 
 def test_the_pipes_that_windows_needs_carry_a_session(box, monkeypatch):

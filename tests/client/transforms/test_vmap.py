@@ -356,6 +356,7 @@ def test_a_write_to_an_object_that_is_an_argument_is_refused():
     [
         ({}, (np.ones(2), np.ones(3)), "args.0 has 2, args.1 has 3"),
         ({}, (np.ones(2), 1.0), "axis 0 for args.1, which has 0 axes"),
+        ({}, (np.ones(2), [1.0, 2.0]), r"a list is a tree .* np\.array"),
         ({}, (np.ones(2), object()), "args.1 is of the class object"),
         ({"in_axes": None}, (np.ones(2), 1.0), "names none"),
         ({"in_axes": (0,)}, (np.ones(2), 1.0), r"parts \[0\] for args"),

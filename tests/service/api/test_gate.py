@@ -1,5 +1,6 @@
 """What keeps web pages, eavesdroppers and odd names out."""
 
+import os
 import ssl
 from urllib.parse import quote
 
@@ -11,7 +12,7 @@ from websockets.sync.client import connect
 
 import tapewire as tw
 from tapewire.wire import frames
-from tests.support import servers
+from tests.support import accounts, servers
 from tests.support.rest import ok, refused, tensor
 
 
@@ -65,6 +66,23 @@ def test_nor_can_an_older_nginx_with_its_defaults_until_there_is_a_token():
     with servers.in_thread() as server:
         assert status("") == 403
         assert status(servers.create_token(server.directory, "ada")) == 200
+
+
+@accounts.as_root
+def test_another_user_gets_only_the_probes_until_there_is_a_token():
+    def status(path, *headers):
+        with servers.raw_connection(server) as link:
+            os.fchown(link.fileno(), accounts.NOBODY, -1)
+            link.sendall("\r\n".join([f"GET {path} HTTP/1.1", *headers, "\r\n"]).encode())
+            return int(link.recv(4096).split()[1])
+
+    upgrade = "Connection: upgrade", "Upgrade: websocket", "Sec-WebSocket-Version: 13"
+    upgrade += f"Sec-WebSocket-Key: {'A' * 22}==", f"Sec-WebSocket-Protocol: {frames.PROTOCOL}"
+    with servers.in_thread() as server:
+        assert [status(x) for x in ("/v1/feeds", "/metrics", "/healthz")] == [403, 403, 200]
+        assert status("/v1/stream", *upgrade) == 403
+        token = f"Authorization: Bearer {servers.create_token(server.directory, 'ada')}"
+        assert (status("/v1/feeds", token), status("/v1/stream", token, *upgrade)) == (200, 101)
 
 
 def test_a_link_on_another_site_opens_the_dashboard_and_nothing_else(http):
