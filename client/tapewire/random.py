@@ -311,7 +311,9 @@ def _uniform(state: Any, low: Any, high: Any, size: Any, dtype: Any) -> Any:
     dtype = _real(dtype)
     working = dtypes.accumulator(dtype)
     low, high = tensor(low, working), tensor(high, working)
-    drawn = low + (high - low) * _unit(state, _shape(size, low, high), working)
+    span = high - low
+    span = require(np.isfinite(span), span, "the range of a uniform draw must be finite")
+    drawn = low + span * _unit(state, _shape(size, low, high), working)
     # A draw that rounds to `high` becomes the float before it, and keeps its gradient.
     first, end = (cast(bind("stop_gradient", x), dtype) for x in (low, high))
     last = np.nextafter(end, first) + cast(drawn - bind("stop_gradient", drawn), dtype)

@@ -21,6 +21,7 @@ from filelock import FileLock, Timeout
 from tapewire.errors import Error, InvalidValue, Unavailable
 from tapewire.wire.frames import MAX_FRAME_BYTES
 from tapewire_service import threads, workers
+from tapewire_service.api import local_peers
 from tapewire_service.api.app import create_app
 from tapewire_service.api.connections import Bounds
 from tapewire_service.api.idempotency import IdempotencyKeys
@@ -186,7 +187,12 @@ class Server(uvicorn.Server):
                 with suppress(Error):  # the first use of a checkpoint will report it
                     catalog.sweep(_DAY)
             self._resources = stack.pop_all()
+        self._is_private = private is not None
         self.url = f"unix:{private.path}" if private else _url(self._socket, settings)
+
+    def knows_its_users(self) -> bool:
+        """Whether the system tells whose a loopback connection is."""
+        return local_peers.can_tell(self._socket.getsockname()[:2])
 
     def serve_forever(self) -> None:
         with self._resources:
@@ -245,6 +251,9 @@ class Server(uvicorn.Server):
         for fault in faults:
             log.critical("%s", fault)
         log.info("Stopping")
+        if self._is_private:  # so that a login waits for the next server, and is not refused
+            for listener in self.servers:
+                listener.close()
         try:
             await self.runtime.stop()
             await super().shutdown(sockets)

@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 from scipy import stats
@@ -179,6 +181,8 @@ def test_uniform_and_normal_take_a_dtype(rng):
         (lambda g: g.choice(2, p=np.array([-0.5, 1.5])), "negative"),
         (lambda g: g.choice(2, p=np.array([np.nan, 1])), "sum to 1"),
         (lambda g: g.choice(3, p=[0.5, 0.5]), "each of 3"),
+        (lambda g: g.uniform(0, np.inf), "must be finite"),
+        (lambda g: g.uniform(np.array([0, -3e38]), 3e38, dtype=np.float32), "must be finite"),
         (lambda g: g.normal(dtype=int), "dtype int64"),
         (lambda g: tw.random.Generator(tw.asarray(0.5)), "a seed is an integer"),
         (lambda g: tw.function(lambda: tw.random.Generator().random())(), "no seed"),
@@ -203,3 +207,10 @@ def test_uniform_never_rounds_to_its_upper_bound(rng):
     assert [set(x) for x in ranges] == [{0, 1, 2, 3}] * 3
     assert set(falling) == {1025, 1026, 1027, 1028}
     assert 0.4 < slope < 0.6  # all 200 tie, and share the gradient
+
+
+def test_constant_parameters_are_not_checked_on_each_call(session):
+    g = tw.random.Generator(0)
+    draw = tw.function(lambda x: g.uniform(-1, x, 3) + g.normal(0, x, 3))
+    programs = draw.trace(np.array(2.0)).program(), tw.function(lambda: draw(2)).trace().program()
+    assert [len(re.findall(r"require\(|check 0 <=", str(x))) for x in programs] == [2, 0]

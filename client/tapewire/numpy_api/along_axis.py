@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from tapewire.errors import InvalidValue, Unsupported
 from tapewire.ir import dims
+from tapewire.ir.dtypes import BOOL
 from tapewire.tracer.lowering import Lowering, name_of, store
 from tapewire.tracer.numpy_registry import TABLE
 from tapewire.tracer.primitives import (
@@ -66,7 +67,8 @@ def _storing(function: Callable[..., Any], name: str) -> Callable[..., Any]:
 
 def require(condition: Any, x: Tensor, message: str, error: type = InvalidValue) -> Any:
     """Return `x` behind a run-time check, which raises `error` unless all of `condition` holds."""
-    everywhere = tensor(condition).all()
+    holds = tensor(condition, BOOL)
+    everywhere = holds.all() if holds.ndim else holds  # a constant then needs no check at all
     return bind("require", everywhere, x, error=error.__name__, message=message)
 
 

@@ -50,8 +50,9 @@ def _refuse_other_users(scope: Scope) -> None:
     """Refuse this machine's other accounts. A proxy that shows no sign mostly runs under one."""
     if local_peers.is_a_stranger(scope.get("client"), scope["server"]):
         raise Forbidden(
-            "a server without a token answers only to the user who runs it; for other users or a "
-            "proxy, run `tapewire token create NAME`"
+            "a server without a token answers only to the user who runs it, and cannot see that "
+            "this connection is theirs; for other users or a proxy, run "
+            "`tapewire token create NAME`"
         )
 
 

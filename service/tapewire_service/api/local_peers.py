@@ -8,6 +8,7 @@ import os
 import socket
 import struct
 import sys
+from pathlib import Path
 from typing import NamedTuple
 
 from tapewire.errors import Unavailable
@@ -19,6 +20,7 @@ _ANY, _LOOPBACK_INTERFACE, _LISTENING = 0xFFFFFFFF, 1, 10
 _REQUEST = struct.Struct("=IHH8x BB2xI 36sIII")  # nlmsghdr and inet_diag_req_v2
 _ENDS = struct.Struct("!HH16s16s")  # the start of inet_diag_sockid
 _REPLY = struct.Struct("=4xH10x xB62xII")  # nlmsghdr and inet_diag_msg
+_OVERFLOW_UID, _EVERY_UID = 65534, ["0", "0", "4294967295"]
 _SHORTAGES = errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS
 
 
@@ -57,14 +59,22 @@ def _find(near: Address, far: Address) -> _Socket | None:
     return _Socket(*fields) if kind == _SOCK_DIAG_BY_FAMILY else None
 
 
+def _may_be_anyone(uid: int) -> bool:
+    """Return whether this is the uid by which a user namespace shows all who are not in it."""
+    return uid == _OVERFLOW_UID and Path("/proc/self/uid_map").read_text().split() != _EVERY_UID
+
+
+def can_tell(server: Address) -> bool:
+    """Return whether this system shows its sockets' owners, given an address that is listening."""
+    return _find(server, server) is not None
+
+
 def is_a_stranger(client: Address | None, server: Address) -> bool:
     """Return whether a connection to this server may be from anyone but its own user or root.
 
-    On a system that does not even show the server's own socket, nobody counts as a stranger.
+    On a system that cannot tell, nobody counts as a stranger.
     """
-    if client is None:  # the connection has been reset
-        return True
-    peer = _find(client, server)
-    if peer is not None and peer.inode and peer.state != _LISTENING:
-        return peer.uid not in (0, os.geteuid())
-    return _find(server, client) is not None
+    peer = _find(client, server) if client else None
+    if peer is None or not peer.inode or peer.state == _LISTENING:  # the client has gone
+        return can_tell(server)
+    return peer.uid not in (0, os.geteuid()) or _may_be_anyone(peer.uid)

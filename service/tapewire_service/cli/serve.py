@@ -46,7 +46,11 @@ def _announce(server: Server) -> None:
         log.info("Device %s: %s, %s", device.name, device.description, KERNELS[device.codegen_kind])
     log.info("Data in %s", server.runtime.catalog.folder.parent)
     if server.runtime.is_open():
-        log.info("There is no token. For other users or a proxy, run `tapewire token create NAME`")
+        remedy = "`tapewire token create NAME`"
+        if server.knows_its_users():
+            log.info("Only you and root may connect. For other users or a proxy, run %s", remedy)
+        else:
+            log.warning("Any user or proxy on this machine may connect, until %s", remedy)
     log.info("Serving on %s", server.url)
 
 
@@ -87,10 +91,12 @@ def serve(
     ] = None,
     gpu_memory: Annotated[float | None, _flag("The share of a card's free memory.", "0.9")] = None,
     fast_paths: Annotated[
-        bool | None, _flag("Whether a card may use graphs, cuBLAS directly and vectors.", "yes")
+        bool | None, _flag("Whether a card may use graphs, cuBLAS, cuDNN and vectors.", "yes")
     ] = None,
-    lease: Annotated[float | None, _flag("Seconds that a session outlasts a cut.", "60")] = None,
-    compile_seconds: Annotated[float | None, _flag("The longest for one def.", "300")] = None,
+    lease: Annotated[
+        float | None, _flag("Seconds that a session outlasts a lost connection.", "60")
+    ] = None,
+    compile_seconds: Annotated[float | None, _flag("For each stage of a def.", "300")] = None,
     tls_cert: Annotated[Path | None, _flag("Serve HTTPS with this PEM certificate.")] = None,
     tls_key: Annotated[Path | None, _flag("Its key, if that is in a file of its own.")] = None,
     log_format: Annotated[str | None, _flag("json or text.", "text on a terminal")] = None,

@@ -13,7 +13,8 @@ from pydantic import ByteSize, TypeAdapter, ValidationError
 from tapewire.errors import InvalidValue, NotFound, quote
 from tapewire_service.cli.output import command, size, table
 from tapewire_service.cli.serve import DataDir, settings_of
-from tapewire_service.store.tokens import Limits, Scope, Tokens
+from tapewire_service.store.database import STATE_FILE
+from tapewire_service.store.tokens import DEFAULT_NAMESPACE, Limits, Scope, Tokens
 
 app = typer.Typer(help="Create, list and revoke tokens. Changes act at once.", no_args_is_help=True)
 
@@ -56,13 +57,21 @@ def create(
     limits = Limits(_bytes(memory), _bytes(disk), sessions, seconds)
     namespace = namespace or name
     with _open(data_dir, may_create=True) as tokens:
-        others = [x for x in (tokens.valid() or {}).values() if x.namespace == namespace]
+        valid = tokens.valid()
+        others = [x for x in (valid or {}).values() if x.namespace == namespace]
         if others:  # a limit that was not given is that of the namespace's oldest token
             oldest = min(others, key=lambda x: x.id).limits
             limits = Limits._make(
                 y if x is None else x for x, y in zip(limits, oldest, strict=True)
             )
         typer.echo(tokens.create(name, namespace, scope, limits))
+    has_served = (settings_of(data_dir=data_dir).directory / STATE_FILE).exists()
+    if valid is None and has_served and namespace != DEFAULT_NAMESPACE:
+        typer.echo(
+            "This is the first token, so the server now needs one. To reach anything that was "
+            f"stored without one, create another with --namespace {DEFAULT_NAMESPACE}.",
+            err=True,
+        )
 
 
 def list_tokens(data_dir: DataDir = None) -> None:

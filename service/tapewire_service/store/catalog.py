@@ -8,7 +8,7 @@ from typing import BinaryIO
 
 from tapewire.errors import Unavailable
 from tapewire_service.store import files
-from tapewire_service.store.database import Database, disk_errors
+from tapewire_service.store.database import STATE_FILE, Database, disk_errors
 from tapewire_service.store.files import Stored
 from tapewire_service.store.formats import FORMATS
 from tapewire_service.store.room import Room
@@ -20,7 +20,7 @@ class Catalog:
     """The handle to one data directory, which the stores of all namespaces share."""
 
     def __init__(self, directory: Path) -> None:
-        self.database = Database(directory / "state.db", FORMATS)
+        self.database = Database(directory / STATE_FILE, FORMATS)
         self.folder, self.room = directory / "tensors", Room(directory)
 
     def sweep(self, age: float) -> None:

@@ -12,6 +12,9 @@ from typing import Any
 
 from tapewire.errors import ResourceExhausted, Unavailable
 
+STATE_FILE = "state.db"
+"""The database of a data directory that holds all but its tokens."""
+
 
 @contextmanager
 def disk_errors() -> Iterator[None]:

@@ -17,7 +17,7 @@ from tapewire.errors import quote
 from tapewire_service.context import Check, never_stop
 from tapewire_service.store import files
 from tapewire_service.store.catalog import Catalog
-from tapewire_service.store.database import disk_errors
+from tapewire_service.store.database import STATE_FILE, disk_errors
 from tapewire_service.store.files import Draft, Stored
 from tapewire_service.store.namespace_store import Kind, NamespaceStore
 
@@ -40,7 +40,7 @@ class ProjectStore(NamespaceStore):
 
         Each is `(file, size, checksum, saved)`, and for an export also its summary and its def.
         """
-        if not (path := self._shared / "state.db").exists():
+        if not (path := self._shared / STATE_FILE).exists():
             return {}
         with disk_errors(), closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True)) as old:
             rows = {row[1]: row[2:] for row in old.execute(f"SELECT * FROM {kind}s")}

@@ -38,6 +38,10 @@ class Token(NamedTuple):
     limits: Limits
 
 
+OWNER = Token(0, "(owner)", DEFAULT_NAMESPACE, "admin", Limits())
+"""Whoever has TAPEWIRE_TOKEN, or gets into a server that has no token. It is never revoked."""
+
+
 def digest(secret: bytes) -> str:
     """Hash a token's secret. It has 256 random bits, so a slow hash would add nothing."""
     return hashlib.sha256(secret).hexdigest()

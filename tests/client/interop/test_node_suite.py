@@ -152,10 +152,11 @@ def test_a_case_of_each_op_passes_when_it_is_compiled(session, cases):
 
 def test_the_docs_count_the_cases_and_list_the_ops(cases):
     counts = collections.Counter(x.verdict for x in cases)
-    rows = re.findall(r"^\| ([\d,]+) \|", PAGE.read_text(), re.M)
+    results = (ROOT / "docs/test-results.md").read_text().partition("## ONNX")[2]
+    rows = re.findall(r"^\| ([\d,]+) \|", results, re.M)
     stated = dict(zip(["run", "op", "type", "random", *DISPUTED], rows, strict=True))
     assert {key: f"{count:,}" for key, count in counts.items()} == stated
     listed = PAGE.read_text().partition("## Ops")[2].partition("\n## ")[0]
     assert re.findall(r"`([A-Z]\w+)`", listed.split("\n\n")[2]) == sorted(SUPPORTED)
     assert f"These {len(SUPPORTED)} ops" in listed
-    assert f"onnx {metadata.version('onnx')} has {len(cases):,} " in PAGE.read_text()
+    assert f"onnx {metadata.version('onnx')} has {len(cases):,} " in results

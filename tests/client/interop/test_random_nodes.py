@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import tapewire as tw
 from tapewire.interop.interpreter import Interpreter
 from tapewire.interop.roles import Roles
 
@@ -85,30 +86,63 @@ def divide(rng):
     return ("Div", [a, b], {}) if rng.random() < 0.5 else ("Mod", [a, b], {"fmod": rng.integers(2)})
 
 
-@pytest.mark.parametrize("draw", [conv, conv_transpose, pool, resize, sample, slice_, divide])
-def test_it_gives_what_onnxruntime_does(draw):
-    import onnxruntime
+def power(rng):
+    base = rng.choice([-1, 1, -2, 0.5, -0.5], 20).astype("float32")
+    return "Pow", [base, rng.choice([-3, 0, 2, 5, 2**24 + 1, 2**24 + 2, -(2**40) - 1], 20)], {}
+
+
+def model_of(kind, arrays, attributes):
+    """A model of one node, and its inputs by name."""
     from onnx import helper
 
+    attributes = {name: np.asarray(x).tolist() for name, x in attributes.items()}
+    names = ["" if x is None else f"x{i}" for i, x in enumerate(arrays)]
+    inputs = {name: x for name, x in zip(names, arrays, strict=True) if name}
+    declared = [
+        helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
+        for name, x in inputs.items()
+    ]
+    node = helper.make_node(str(kind), names, ["y"], **attributes)
+    graph = helper.make_graph([node], "g", declared, [helper.make_empty_tensor_value_info("y")])
+    opsets = [helper.make_opsetid("", 19)]
+    return helper.make_model(graph, opset_imports=opsets, ir_version=10), inputs
+
+
+def result_of(proto, inputs):
     from tapewire.interop.reading import read
+
+    network = read(proto)
+    return Interpreter(network, Roles(network), {}, None).run([*inputs.values()])[0]
+
+
+@pytest.mark.parametrize(
+    "draw", [conv, conv_transpose, pool, resize, sample, slice_, divide, power]
+)
+def test_it_gives_what_onnxruntime_does(draw):
+    import onnxruntime
 
     rng, failures = np.random.default_rng(0), []
     for _ in range(150):
         kind, arrays, attributes = draw(rng)
-        attributes = {name: np.asarray(x).tolist() for name, x in attributes.items()}
-        names = ["" if x is None else f"x{i}" for i, x in enumerate(arrays)]
-        inputs = {name: x for name, x in zip(names, arrays, strict=True) if name}
-        declared = [
-            helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
-            for name, x in inputs.items()
-        ]
-        node = helper.make_node(str(kind), names, ["y"], **attributes)
-        graph = helper.make_graph([node], "g", declared, [helper.make_empty_tensor_value_info("y")])
-        proto = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 19)], ir_version=10)
+        proto, inputs = model_of(kind, arrays, attributes)
         (expected,) = onnxruntime.InferenceSession(proto.SerializeToString()).run(None, inputs)
-        network = read(proto)
-        (found,) = Interpreter(network, Roles(network), {}, None).run([*inputs.values()])
+        found = result_of(proto, inputs)
         if found.shape != expected.shape or not np.allclose(found, expected, 1e-5, 1e-5):
             shown = [x if x.size < 5 else x.shape for x in inputs.values()]
             failures.append(f"{kind} {shown} {attributes}: {found.shape}, {expected.shape}")
     assert not failures, "\n".join(failures)
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"), [("Squeeze", [[]]), ("Slice", [[-1], [2**63 - 1], [1], [-1]])]
+)
+def test_a_node_on_which_onnx_and_onnxruntime_disagree_is_refused(kind, settings):
+    import onnxruntime
+    from onnx.reference import ReferenceEvaluator
+
+    arrays = [np.ones((1, 3), "float32"), *(np.array(x, "int64") for x in settings)]
+    proto, inputs = model_of(kind, arrays, {})
+    runtimes = onnxruntime.InferenceSession(proto.SerializeToString()), ReferenceEvaluator(proto)
+    assert len({x.run(None, inputs)[0].shape for x in runtimes}) == 2
+    with pytest.raises(tw.InvalidArgument, match=r"by ONNX's rules, but .* in onnxruntime"):
+        result_of(proto, inputs)

@@ -16,6 +16,7 @@ import pytest
 from filelock import FileLock
 
 import tapewire as tw
+from tapewire.remote import ssh_dial
 from tapewire.ssh import login
 from tapewire_service.private_socket import PrivateSocket
 from tapewire_service.settings import LOCK_FILE
@@ -129,6 +130,22 @@ def test_a_login_while_the_server_is_saving_waits_and_starts_the_next(box):
         assert not wait([attempt], 6).done
         held.release()
         attempt.result().close()
+
+
+@pytest.mark.parametrize("is_gone", [False, True])
+def test_a_server_that_stops_during_the_first_login_is_started_again(box, monkeypatch, is_gone):
+    def log_in_and_stop(*arguments):
+        monkeypatch.setattr(ssh_dial, "log_in", login.log_in)
+        found, log = login.log_in(*arguments), box.private.folder / "server.log"
+        stops = log.read_text().count("Stopping")
+        os.kill(box.private.record().pid, signal.SIGTERM)
+        servers.until(lambda: log.read_text().count("Stopping") > stops)
+        servers.until(lambda: not is_gone or box.private.record() is None)
+        return found
+
+    monkeypatch.setattr(ssh_dial, "log_in", log_in_and_stop)
+    with tw.connect(URL):
+        assert int(tw.asarray(2) + 3) == 5
 
 
 def test_a_jump_host_carries_a_session_and_its_reconnection(box):

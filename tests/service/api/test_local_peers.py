@@ -4,6 +4,7 @@ import errno
 import os
 import socket
 import struct
+import subprocess
 import sys
 from types import SimpleNamespace
 
@@ -42,8 +43,18 @@ def test_another_account_is_a_stranger_unless_it_runs_the_server(link, monkeypat
     client, ends = link
     os.fchown(client.fileno(), accounts.NOBODY, -1)
     assert is_a_stranger(*ends)
-    monkeypatch.setattr(os, "geteuid", lambda: accounts.NOBODY)
+    os.fchown(client.fileno(), 1234, -1)
+    monkeypatch.setattr(os, "geteuid", lambda: 1234)
     assert not is_a_stranger(*ends)
+
+
+@pytest.mark.parametrize(("uid", "is_refused"), [(1000, False), (accounts.NOBODY, True)])
+def test_a_user_namespace_shows_every_outsider_as_nobody(link, uid, is_refused):
+    code = f"from {local_peers.__name__} import *; print(is_a_stranger(*{link[1]}))"
+    command = ["unshare", f"--map-user={uid}", sys.executable, "-c", code]
+    if subprocess.run([*command[:2], "true"], capture_output=True).returncode:
+        pytest.skip("this machine has no user namespaces")
+    assert subprocess.check_output(command, text=True) == f"{is_refused}\n"
 
 
 @pytest.mark.parametrize("resets", [False, True])
@@ -62,7 +73,7 @@ def test_a_system_that_does_not_tell_lets_in_and_a_shortage_does_not(link, monke
     client.close()
     monkeypatch.setattr(local_peers, "socket", SimpleNamespace(**vars(socket) | {"socket": fail}))
     code = errno.EPROTONOSUPPORT
-    assert not is_a_stranger(*ends)
+    assert not is_a_stranger(*ends) and not local_peers.can_tell(ends[1])
     code = errno.EMFILE
     with pytest.raises(tw.Unavailable, match="open files"):
         is_a_stranger(*ends)

@@ -54,10 +54,15 @@ def _mod(a: Array, b: Array, *, fmod: Literal[0, 1] = 0) -> Array:
 
 @op("Pow", widens=True)
 def _power(base: Array, exponent: Setting) -> Array:
-    if dtypes.is_inexact(base.dtype):
-        return base ** cast(exponent, base.dtype)
-    wide = FLOAT64 if dtypes.is_inexact(exponent.dtype) else INT64
-    return cast(base, wide) ** cast(exponent, wide)
+    if not dtypes.is_inexact(base.dtype):
+        wide = FLOAT64 if dtypes.is_inexact(exponent.dtype) else INT64
+        return cast(base, wide) ** cast(exponent, wide)
+    rounded = cast(exponent, base.dtype)
+    power = base**rounded
+    if dtypes.is_inexact(exponent.dtype):
+        return power
+    has_become_even = (exponent % 2 == 1) & (rounded % 2 == 0)  # as a large odd integer does
+    return np.where(has_become_even & np.signbit(base), -power, power)
 
 
 @op("BitShift")

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from tapewire import nn
+from tapewire.errors import InvalidValue
 from tapewire.interop.ops.shapes import cut
 from tapewire.interop.ops.table import Array, Known, Setting, op
 from tapewire.interop.values import along, arange, cast, scalar
@@ -25,6 +26,11 @@ _ENDLESS = 2**31 - 1, 2**63 - 1
 def _slice(x: Array, starts: Known, ends: Known, axes: Known = None, steps: Known = None) -> Array:
     axes = range(len(starts)) if axes is None else axes
     for axis, start, end, step in zip(axes, starts, ends, steps or [1] * len(axes), strict=True):
+        if step < 0 and isinstance(end, int) and end in _ENDLESS:
+            raise InvalidValue(
+                f"a backward slice that ends at {end} is empty by ONNX's rules, but goes to the "
+                f"first element in onnxruntime; end it at {-end - 1} for that"
+            )
         if step < 0 and isinstance(start, int) and start < -1:  # where Python would take nothing
             start = size_of(dims.maximum(dim_of(x.shape[axis]) + start, 0))
         if isinstance(end, int) and (end in _ENDLESS if step > 0 else end <= -_ENDLESS[1]):

@@ -75,6 +75,11 @@ def flatten(x: Array, *, axis: int = 1) -> Array:
 
 @op("Squeeze", keeps_sizes=True)
 def _squeeze(x: Array, axes: Known = None) -> Array:
+    if axes is not None and not np.size(axes) and any(is_fixed(size, 1) for size in x.shape):
+        raise InvalidValue(
+            "an empty list of axes removes none by ONNX's rules, but all of size 1 in onnxruntime; "
+            "name the axes, or leave the list out"
+        )
     return np.squeeze(x, None if axes is None else tuple(np.ravel(axes).tolist()))
 
 

@@ -237,6 +237,8 @@ class _Rewriter:
         # A `check_nan` of a gradient tests nothing in the forward pass.
         if op in _SAME_VALUE or node.attrs.get("of") == "gradient":
             return inputs[-1]
+        if op == "require" and self._number(inputs[0]) == 1:
+            return inputs[1]
         if op in ("cast", "reshape", "broadcast") and self.builder.types[inputs[0]] == type_:
             return inputs[0]
         if (value := self._fold(node, inputs)) is not None:

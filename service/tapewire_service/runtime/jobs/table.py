@@ -29,7 +29,7 @@ from tapewire_service.runtime.persistence.keeper import Keeper
 from tapewire_service.runtime.variables import Variable, Variables
 from tapewire_service.store.named_store import Key, Row
 from tapewire_service.store.namespace_store import NamespaceStore
-from tapewire_service.store.tokens import Token
+from tapewire_service.store.tokens import OWNER, Token
 
 log = logging.getLogger(__name__)
 MAX_JOBS = 1000
@@ -161,7 +161,7 @@ class Jobs:
     def review(self, valid: Collection[Token]) -> None:
         """Do the periodic work: cancel the jobs of revoked tokens, and start any that may start."""
         for job in self.unfinished():
-            if job.ticket.token not in valid:
+            if job.ticket.token not in valid and job.ticket.token != OWNER:
                 job.cancel("its token is no longer valid")
             job.measure_rate()
             job.backlog.flush_soon()

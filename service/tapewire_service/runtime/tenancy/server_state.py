@@ -17,11 +17,9 @@ from tapewire_service.runtime.tenancy.namespace import Namespace
 from tapewire_service.runtime.tenancy.placement import Devices
 from tapewire_service.runtime.tenancy.tenant import Tenant
 from tapewire_service.store.catalog import Catalog
-from tapewire_service.store.tokens import DEFAULT_NAMESPACE, Limits, Token, Tokens, digest
+from tapewire_service.store.tokens import DEFAULT_NAMESPACE, OWNER, Token, Tokens, digest
 
 log = logging.getLogger(__name__)
-OWNER = Token(0, "(owner)", DEFAULT_NAMESPACE, "admin", Limits())
-"""Whoever has TAPEWIRE_TOKEN, or anyone at all while the server has no token."""
 _STOPPING = "the server is stopping"
 _WINDING_DOWN = 5.0  # seconds for running calls to reach a point where they can stop
 

@@ -11,7 +11,7 @@ import pytest
 import tapewire as tw
 from tapewire_service.runtime.jobs import runner
 from tapewire_service.store.tokens import Tokens
-from tests.support import servers
+from tests.support import cli, servers
 from tests.support.jobs import INT, counting, paused_at, summing
 from tests.support.rest import ok, refused
 from tests.support.servers import until
@@ -188,6 +188,24 @@ def test_an_admin_lists_and_cancels_any_job_but_reads_none_and_others_see_nothin
     with pytest.raises(tw.Cancelled, match="an admin cancelled it"):
         job.wait()
     refused(admin.post("/v1/admin/jobs/nobody/x/cancel"), 404, "no namespace")
+
+
+def test_the_owners_job_outlasts_the_first_token_and_a_restart(tmp_path):
+    def goes_on(server):
+        with tw.connect(server.url, token=token):
+            server.runtime.namespace().jobs.review(server.runtime.tokens())
+            first = (job := tw.Job.open("long")).step
+            until(lambda: job.status == "cancelled" or job.step > first)
+            return job.status == "running"
+
+    with servers.in_thread(data_dir=tmp_path) as server:
+        with tw.connect(server.url):
+            tw.submit("long", counting(tw.Variable(0)))
+        assert "--namespace default" in cli.run("token", "create", "ada", "--data-dir", tmp_path)
+        token = servers.create_token(tmp_path, "me", "full", "default")
+        assert goes_on(server)
+    with servers.in_thread(data_dir=tmp_path) as server:
+        assert goes_on(server)
 
 
 def test_revoking_a_token_cancels_its_jobs_and_clearing_a_namespace_deletes_them(user, lab):
