@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from pydantic import SecretStr
 
-from tapewire_service import logs
+from tapewire_service import logs, workers
 from tapewire_service.backends import heap
 from tapewire_service.private_socket import PrivateSocket
 from tapewire_service.settings import Settings
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 KERNELS = {"c": "fused C kernels", "cuda": "fused CUDA kernels", "numpy": "plain NumPy"}
 """How to describe each `Device.codegen_kind` to a user."""
+_SPARE_WORKERS = 1
 
 
 def _flag(text: str, default: str | bool = False) -> Any:
@@ -109,8 +110,9 @@ def serve(
     settings = settings_of(**locals())
     as_json = settings.log_format == "json" if settings.log_format else not sys.stderr.isatty()
     logs.configure(as_json, settings.log_level)
+    workers.tidy(_SPARE_WORKERS)  # it loads while the server does, and so is ready for a first def
     server = _build(settings)
-    server.spare_workers = 1
+    server.spare_workers = _SPARE_WORKERS
     if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup
         signal.signal(signal.SIGHUP, server.handle_exit)
     server.serve_forever()
