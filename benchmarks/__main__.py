@@ -81,7 +81,7 @@ def main():
     tables = {suite: report.table(suite, rounds) for suite, rounds in results.items()}
     print("", *tables.values(), sep="\n\n")
     for suite, rounds in results.items():
-        print("", *report.shortfalls(suite, report.medians(rounds)), sep="\n")
+        print("", *report.shortfalls(suite, rounds), sep="\n")
     if not given.only:
         for section, text in {"machine": _machine(given.rounds), **tables}.items():
             report.fill(runner.PAGE, section, text)

@@ -23,38 +23,36 @@ def markdown(rows):
     return "\n".join([lines[0], "|---" * len(rows[0]) + "|", *lines[1:]])
 
 
-def medians(rounds):
-    return {
-        name: {figure: statistics.median(x[name][figure] for x in rounds) for figure in found}
-        for name, found in rounds[0].items()
-    }
+def _median(rounds, contender, figure):
+    found = [x[contender][figure] for x in rounds if figure in x[contender]]
+    return statistics.median(found) if found else None
 
 
-def _range(goal, rounds):
-    leads = [lead(goal, x) for x in rounds]
-    return min(leads), max(leads)
+def _leads(goal, rounds):
+    """The median, the lowest and the highest of the rounds' leads; empty if there are none."""
+    found = [*filter(None, (lead(goal, x) for x in rounds))]
+    return (statistics.median(found), min(found), max(found)) if found else ()
 
 
 def table(suite, rounds):
-    """A row for each goal that anyone has a figure for. The lead is between the medians."""
-    names, figures = CONTENDERS[suite], medians(rounds)
+    """A row for each goal that anyone has a figure for. Leads are taken within a round."""
+    names = CONTENDERS[suite]
     rows = [["Workload", "Unit", *names.values(), "Lead", "By round"]]
     for goal in GOALS[suite]:
-        values, leads = [number(figures[x].get(goal.figure)) for x in names], ["", ""]
-        if (ratio := lead(goal, figures)) is not None:
-            leads = [f"{ratio:.2f}", "{:.2f} to {:.2f}".format(*_range(goal, rounds))]
+        values, shown = [number(_median(rounds, x, goal.figure)) for x in names], ["", ""]
+        if leads := _leads(goal, rounds):
+            shown = [f"{leads[0]:.2f}", f"{leads[1]:.2f} to {leads[2]:.2f}"]
         if any(values):
-            rows.append([goal.label, goal.unit, *values, *leads])
+            rows.append([goal.label, goal.unit, *values, *shown])
     return markdown(rows if len(rounds) > 1 else [row[:-1] for row in rows])
 
 
-def shortfalls(suite, figures):
+def shortfalls(suite, rounds):
     """A line for each lead below its target. They are for the terminal, and not for the docs."""
-    leads = [(goal, lead(goal, figures)) for goal in GOALS[suite]]
     return [
-        f"Short of its target: {goal.label}, {ratio:.2f} against {goal.target:.3g}"
-        for goal, ratio in leads
-        if ratio is not None and ratio < goal.target
+        f"Short of its target: {goal.label}, {leads[0]:.2f} against {goal.target:.3g}"
+        for goal in GOALS[suite]
+        if (leads := _leads(goal, rounds)) and leads[0] < goal.target
     ]
 
 
@@ -88,13 +86,12 @@ def publish(section, rows):
 
 def _draw(axes, suite, rounds):
     """A bar from 1 to each lead over a peer, and a line across its rounds."""
-    figures = medians(rounds)
-    goals = [x for x in GOALS[suite][::-1] if x.is_against_a_peer and lead(x, figures)]
+    goals = [x for x in GOALS[suite][::-1] if x.is_against_a_peer and _leads(x, rounds)]
     for goal in goals:
-        ratio, (low, high) = lead(goal, figures), _range(goal, rounds)
+        ratio, low, high = _leads(goal, rounds)
         axes.barh(goal.label, ratio - 1, left=1, color="#2a7f62" if ratio >= 1 else "#c8553d")
         axes.hlines(goal.label, low, high, color="black", linewidth=1)
-        place = max(high, ratio, 1), goal.label
+        place = max(high, 1), goal.label
         axes.annotate(f"{ratio:.2f}", place, (4, 0), textcoords="offset points", va="center")
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set_xscale("log", base=2)

@@ -97,7 +97,7 @@ def main(arguments=None):
                 figures[contender] |= found
             failures += [f"{goals.CONTENDERS['card'][x]} at `{workload}`" for x in failed]
     text = report.card_tables(figures, failures)
-    print("", text, *report.shortfalls("card", figures), sep="\n")
+    print("", text, *report.shortfalls("card", [figures]), sep="\n")
     if not given.only and not given.small:
         report.fill(runner.PAGE, "card", f"{_machine(given)}\n\n{text}")
     return 1 if failures else 0

@@ -21,7 +21,8 @@ def test_the_lead_on_a_card_is_against_the_best_compiler_and_no_other_peer():
     figures = {name: {"mlp": x, "mlp-memory": x / 4} for name, x in times.items()}
     lines = report.card_tables(figures, []).splitlines()
     assert "| MLP step | ms | 2 | 4 | 3 | 2.2 | 1 | 1 | 1.10 |" in lines
-    assert report.shortfalls("card", figures) == ["Short of its target: MLP step, 1.10 against 1.2"]
+    (short,) = report.shortfalls("card", [figures])
+    assert short == "Short of its target: MLP step, 1.10 against 1.2"
     assert lines[-1] == "| MLP step | 0.5 | 1 | 0.75 | 0.55 | 0.25 | 0.25 |"
 
 
@@ -37,11 +38,11 @@ def test_two_rows_hold_tapewire_to_itself():
     assert [x.split(" | ")[-1] for x in rows] == ["0.67 |", "4.00 |"]
 
 
-def test_the_lead_is_between_the_medians_and_each_round_has_its_own():
-    times = (1, 6), (2, 3), (4, 2)
+def test_the_lead_is_the_median_of_those_within_each_round():
+    times = (1, 3), (2, 8), (4, 2)
     rounds = [figures_of("device", tapewire={"adam": x}, jax={"adam": y}) for x, y in times]
     row = report.table("device", rounds).splitlines()[-1]
-    assert row == "| Adam | ms | 2 | 3 |  |  | 1.50 | 0.50 to 6.00 |"
+    assert row == "| Adam | ms | 2 | 3 |  |  | 3.00 | 0.50 to 4.00 |"
 
 
 @pytest.mark.parametrize("section", ["machine", "wire", "device", "card", "serving", "length"])
