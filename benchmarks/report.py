@@ -96,17 +96,21 @@ def _draw(axes, suite, rounds):
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set_xscale("log", base=2)
     axes.xaxis.set_major_formatter("{x:g}")
-    axes.set_xlabel("Tapewire's lead, in times; lines span the rounds")
     axes.use_sticky_edges = False
     axes.margins(x=0.15, y=0.02)
 
 
 def chart(results, path):
     """`results` has the rounds of each suite."""
-    figure = Figure(figsize=(12, 5.5), layout="constrained")
-    titles = {"wire": "Over the wire, against the best peer", "device": "On the CPU, against JAX"}
-    for axes, (suite, rounds) in zip(figure.subplots(1, 2), results.items(), strict=True):
+    figure = Figure(figsize=(9, 8), layout="constrained")
+    titles = {
+        "wire": "Over the wire, against the best peer",
+        "device": "On the CPU, against JAX unless PyTorch is named",
+    }
+    panels = figure.subplots(2, sharex=True, height_ratios=(1, 3))
+    for axes, (suite, rounds) in zip(panels, results.items(), strict=True):
         _draw(axes, suite, rounds)
         axes.set_title(titles[suite])
+    panels[-1].set_xlabel("Tapewire's lead, in times; lines span the rounds")
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "tapewire"}):
         figure.savefig(path, metadata={"Date": None, "Creator": None})
