@@ -5,6 +5,8 @@ are one. Code after the loop may need either, and must then work as it would hav
 
 And only the functions that the user's code calls are rewritten. One that Python calls, such as a
 property or an operator, has its code replaced for the time of the trace, once it has failed.
+
+A function that turns out to capture a parallel tensor is traced again inside that tensor's device.
 """
 
 from __future__ import annotations
@@ -12,6 +14,7 @@ from __future__ import annotations
 import gc
 import traceback
 from collections.abc import Callable
+from contextlib import nullcontext
 from types import CodeType, FunctionType
 from typing import TypeVar
 
@@ -19,7 +22,9 @@ from tapewire.errors import NeedsValue, TraceError
 from tapewire.flow import rewritten_code
 from tapewire.ir.limits import MAX_NODES
 from tapewire.syntax import original_of
+from tapewire.tracer.context import placed
 from tapewire.tracer.packages import is_users
+from tapewire.tracer.placement import LateParallel
 from tapewire.tracer.rolling import FlowState, Unrolled
 
 T = TypeVar("T")
@@ -48,6 +53,7 @@ class Retries:
         self.is_undone = True
         """Whether the latest failed attempt has left Python's state as it was."""
         self._states: list[FlowState] = []
+        self._device: str | None = None
 
     def next_state(self) -> FlowState:
         prints = max((x.prints for x in self._states), default=0)
@@ -59,7 +65,8 @@ class Retries:
         try:
             while True:
                 try:
-                    return trace()
+                    with placed(self._device) if self._device else nullcontext():
+                        return trace()
                 except TraceError as error:
                     if not self._may_help(error, replaced):
                         raise
@@ -69,6 +76,9 @@ class Retries:
 
     def _may_help(self, error: TraceError, replaced: list[tuple[FunctionType, CodeType]]) -> bool:
         """Change what may have caused an error, and say whether to trace again."""
+        if isinstance(error, LateParallel) and error.device and not self._device:
+            self._device = error.device.name
+            return self.is_undone
         if self.is_undone and (found := _plain_functions(error)):
             for function, code in found:
                 replaced.append((function, function.__code__))

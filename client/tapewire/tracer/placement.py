@@ -4,13 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Sequence
 
-from tapewire.errors import InvalidValue
+from tapewire.errors import InvalidValue, TraceError
 from tapewire.ir.devices import DeviceSpec
 from tapewire.remote import session as sessions
 from tapewire.remote.session import Session
 from tapewire.tracer.context import context
 from tapewire.tracer.tensor import Tensor
 from tapewire.tracer.values import Remote
+
+
+class LateParallel(TraceError):
+    """A trace has taken its call for an ordinary one, and has then captured a parallel tensor."""
+
+    device: DeviceSpec | None = None
+    """The device of that tensor, inside which another trace would succeed."""
 
 
 def choose_session(values: Sequence[object], given: Sequence[Session] = ()) -> Session:
@@ -61,9 +68,14 @@ def is_parallel(x: object) -> bool:
     return _parallel_device(x) is not None
 
 
+def implied_device(given: Iterable[object]) -> DeviceSpec | None:
+    """The device in force, or else that of the first parallel one of a call's inputs."""
+    return context.device or next(filter(None, map(_parallel_device, given)), None)
+
+
 def component_count(given: Iterable[object]) -> int:
     """The number of components of a call with these arguments and captures."""
-    device = context.device or next(filter(None, map(_parallel_device, given)), None)
+    device = implied_device(given)
     return 1 if device is None else len(device.components)
 
 

@@ -20,6 +20,7 @@ from tapewire.tracer.checking import with_checks
 from tapewire.tracer.context import context, entered
 from tapewire.tracer.layouts import root
 from tapewire.tracer.numbers import Number
+from tapewire.tracer.placement import LateParallel, implied_device
 from tapewire.tracer.program import StagedDef
 from tapewire.tracer.refusals import standing
 from tapewire.tracer.scalars import Scalar
@@ -243,9 +244,11 @@ def _finish(trace: Trace, name: str, returned: Any) -> StagedDef:
     program.floats = floats_on_the_way(trace, nodes, inputs, [x for _, x in outputs])
     if trace.shared.counts:
         if {trace.component_count()} != trace.shared.counts:
-            raise TraceError(
+            error = LateParallel(
                 "the function uses a parallel tensor only after it has needed the number of "
                 "components; call it inside `with` that parallel device"
             )
+            error.device = implied_device([*trace.shared.leaves, *trace.shared.captured])
+            raise error
         program.placed_for = program.placing(trace.shared.leaves)
     return program

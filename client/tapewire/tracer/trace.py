@@ -261,6 +261,8 @@ class Trace:
 
     def is_broadcast(self, tensor: Tensor) -> bool:
         """Whether the call is parallel and `tensor` is an ordinary one that each component gets."""
+        if placement.is_parallel(tensor):  # it is about to be captured, and decides the device
+            self.shared.captured.append(tensor)
         if self.component_count() == 1:
             return False
         if isinstance(value := tensor._current_value(), Remote):

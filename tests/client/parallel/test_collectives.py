@@ -1,3 +1,5 @@
+import contextlib
+import itertools
 from concurrent.futures import ThreadPoolExecutor
 
 import ml_dtypes
@@ -189,10 +191,33 @@ def test_the_gradient_of_an_ordinary_source_is_one_tensor_to_an_outer_tape(pair,
     assert_same(pair.unpack(found), (6.0 * 2 * 15,) * 2)
 
 
-def test_a_trace_that_learns_too_late_that_it_is_parallel_says_so(pair):
+def test_a_trace_that_learns_late_that_it_is_parallel_is_made_again(pair):
     x, w = pair.pack([1.0, 2.0]), tw.asarray(5.0)
     f = tw.function(lambda w: tw.all_gather(w).sum() + x)
-    with pytest.raises(tw.TraceError, match="inside `with`"):
-        f(w)
+    assert_same(pair.unpack(f(w)), (11.0, 12.0))
     with pair:
         assert_same(pair.unpack(f(w)), (11.0, 12.0))
+    assert f.trace_count == 1
+
+
+def test_unless_it_has_had_an_effect_which_would_be_repeated(pair):
+    x, w, numbers = pair.pack([1.0, 2.0]), tw.asarray(5.0), itertools.count()
+    with pytest.raises(tw.TraceError, match="inside `with`"):
+        tw.function(lambda: tw.all_gather(w).sum() + x + next(numbers))()
+    assert next(numbers) == 1
+
+
+@pytest.mark.parametrize("is_mirrored", [True, False])
+def test_a_step_that_captures_its_variable_and_its_batch_runs_outside_the_device(pair, is_mirrored):
+    with pair if is_mirrored else contextlib.nullcontext():
+        w, unused = tw.Variable(3.0), tw.Variable(1.0)
+    x = pair.pack([[1.0, 2.0], [3.0, 4.0]])
+
+    @tw.function
+    def step():
+        _, own = tw.grad(lambda p: (p[1] ** 2 * x).sum())([unused, w])
+        w.assign_sub(0.01 * tw.all_reduce(own, "mean"))
+        return own
+
+    assert_same(pair.unpack(step()), (18.0, 42.0))
+    np.testing.assert_allclose(pair.unpack(step()), (2 * 2.7 * 3, 2 * 2.7 * 7))
