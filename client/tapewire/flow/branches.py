@@ -18,7 +18,7 @@ from tapewire.flow.joins import Kind, Memory
 from tapewire.flow.regions import Block, Place, Region, nested_in, unbind
 from tapewire.flow.unbound import explanation
 from tapewire.pystate.holders import MISSING
-from tapewire.pystate.interception import TraceLocalArray
+from tapewire.pystate.local_arrays import TraceLocalArray
 from tapewire.remote.sites import Site
 from tapewire.syntax import UNSET, original_of
 from tapewire.syntax.outline import PREFIX, RESULT

@@ -20,7 +20,7 @@ from tapewire.flow.output import print_
 from tapewire.numpy_api.conversion import asarray
 from tapewire.numpy_api.ragged import Ragged
 from tapewire.pystate.bodies import forbid_side_effects
-from tapewire.pystate.interception import TraceLocalArray, holds_traced, local_for
+from tapewire.pystate.local_arrays import TraceLocalArray, holds_traced, local_for
 from tapewire.remote import sites
 from tapewire.tracer.primitives import bind, current, is_traced, tensor
 from tapewire.tracer.python_numbers import PythonNumber, as_python, converted, extreme

@@ -12,7 +12,7 @@ import numpy as np
 from tapewire.errors import InvalidType, InvalidValue
 from tapewire.flow.joins import from_outside
 from tapewire.ir import dtypes
-from tapewire.pystate.interception import TraceLocalArray
+from tapewire.pystate.local_arrays import TraceLocalArray
 from tapewire.tracer.primitives import as_int, is_traced
 from tapewire.tracer.python_numbers import as_python, extreme, facts_of, with_pins
 from tapewire.tracer.scalars import kind_of

@@ -20,7 +20,7 @@ from tapewire.ir.dtypes import DType
 from tapewire.ir.types import TensorType
 from tapewire.numpy_api.ragged import Ragged
 from tapewire.pystate.guards import ArrayGuard
-from tapewire.pystate.interception import TraceLocalArray
+from tapewire.pystate.local_arrays import TraceLocalArray
 from tapewire.tracer import views
 from tapewire.tracer.formulas import Formula
 from tapewire.tracer.intervals import Facts

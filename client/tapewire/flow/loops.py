@@ -19,7 +19,7 @@ from tapewire.flow.iterables import ENDLESS, is_repeatable, items_of
 from tapewire.flow.loop_nodes import add_loop
 from tapewire.flow.regions import Block
 from tapewire.flow.unbound import explanation
-from tapewire.pystate.interception import remember_locals
+from tapewire.pystate.local_arrays import remember_locals
 from tapewire.remote.sites import Site
 from tapewire.tracer.context import paused
 from tapewire.tracer.python_numbers import facts_of

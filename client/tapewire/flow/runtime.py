@@ -20,7 +20,7 @@ from tapewire.flow.callees import Callees
 from tapewire.flow.loops import ForLoop, Loop
 from tapewire.flow.regions import Block
 from tapewire.flow.unbound import explanation
-from tapewire.pystate.interception import holds_traced
+from tapewire.pystate.local_arrays import holds_traced
 from tapewire.syntax import Outline
 from tapewire.tracer.packages import package_of
 from tapewire.tracer.primitives import is_traced

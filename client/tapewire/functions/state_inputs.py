@@ -18,7 +18,7 @@ from tapewire.lru import Lru
 from tapewire.pystate import holders
 from tapewire.pystate.guards import weakly
 from tapewire.pystate.holders import MISSING, Access, Holder, Place
-from tapewire.pystate.interception import TraceLocalArray, local_for
+from tapewire.pystate.local_arrays import TraceLocalArray, local_for
 from tapewire.pystate.stored import Locator, locators
 from tapewire.tracer.host_arrays import type_of
 from tapewire.tracer.layouts import is_contiguous

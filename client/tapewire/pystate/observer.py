@@ -23,7 +23,7 @@ from tapewire.tracer.packages import is_users, package_of
 from tapewire.tracer.rolling import Abandon
 
 _OWN_QUIET = ("tapewire.remote", "tapewire.pystate.", "tapewire.forks")
-_WRAPPERS = ("tapewire.pystate.interception", "tapewire.pystate.redirection")
+_WRAPPERS = [f"tapewire.pystate.{x}" for x in ("interception", "local_arrays", "redirection")]
 """The modules that call NumPy and SciPy for the user, so that what runs under them counts."""
 
 

@@ -29,7 +29,8 @@ from tapewire.pystate.bytecode import Mentions, mentions
 from tapewire.pystate.effects import Effect, Kind
 from tapewire.pystate.guards import ArrayGuard, is_foreign_array
 from tapewire.pystate.holders import MISSING, Access, Holder, Route
-from tapewire.pystate.interception import TraceLocalArray, intercept_imported, unwrapped
+from tapewire.pystate.interception import intercept_imported, unwrapped
+from tapewire.pystate.local_arrays import TraceLocalArray
 from tapewire.pystate.referents import WRAPPERS, cached_results, parts_of, referent
 from tapewire.remote.sites import Site
 from tapewire.syntax import original_of

@@ -26,7 +26,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from tapewire import forks, tree
 from tapewire.numpy_api.scipy.registry import ENTRIES
-from tapewire.pystate.interception import call_numpy
+from tapewire.pystate.local_arrays import call_numpy
 from tapewire.tracer.context import context
 from tapewire.tracer.numpy_registry import SCIPY_UFUNCS
 from tapewire.tracer.scipy_calls import holds_traced
