@@ -13,6 +13,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from tapewire import platforms
 from tapewire.errors import Unavailable
 from tapewire_service.private_socket import PrivateSocket, Record
 from tapewire_service.settings import LOCK_FILE
@@ -21,14 +22,6 @@ _POLL = 0.05  # seconds
 _STARTING = 540  # seconds for a server to test its cards and load its state
 _STOPPING = 540  # seconds for a server to save its state
 _LOG_BYTES = 16 << 20  # past which a start sets the log aside
-
-
-def _is_my_process(pid: int) -> bool:
-    try:
-        os.kill(pid, 0)
-    except (ProcessLookupError, PermissionError):
-        return False
-    return True
 
 
 class PrivateServer:
@@ -68,7 +61,7 @@ class PrivateServer:
 
     def _start(self) -> tuple[socket.socket, Record]:
         """Start a server that outlasts this login, and connect to it."""
-        if (last := self._socket.record()) and _is_my_process(last.pid):
+        if (last := self._socket.record()) and platforms.is_running(last.pid):
             self._await_exit(last)  # it has closed its socket, and is saving its state
         if self._log.exists() and self._log.stat().st_size > _LOG_BYTES:
             self._log.replace(self._log.with_suffix(".old.log"))
