@@ -29,9 +29,12 @@ def _run(suite, contender, workload, caches):
         sys.exit(str(error))
 
 
-def _round(suite, workloads):
-    """Each contender's figures. They take turns, so that a slow spell is shared between them."""
-    figures, losses, norms = {name: {} for name in goals.CONTENDERS[suite]}, [], []
+def _round(suite, workloads, losses, norms):
+    """Each contender's figures. They take turns, so that a slow spell is shared between them.
+
+    `losses` and `norms` collect those of every round, which must all agree with the first.
+    """
+    figures = {name: {} for name in goals.CONTENDERS[suite]}
     with tempfile.TemporaryDirectory() as caches:
         for workload, name in itertools.product(workloads, figures):
             own = str(Path(caches, workload.partition("-")[0]))  # so `gpt2-cold` finds it empty
@@ -77,7 +80,8 @@ def main():
 
             gpt2.load()
         if chosen:
-            results[suite] = [_round(suite, chosen) for _ in range(given.rounds)]
+            losses, norms = [], []
+            results[suite] = [_round(suite, chosen, losses, norms) for _ in range(given.rounds)]
     tables = {suite: report.table(suite, rounds) for suite, rounds in results.items()}
     print("", *tables.values(), sep="\n\n")
     for suite, rounds in results.items():

@@ -16,7 +16,7 @@ from types import SimpleNamespace
 import numpy as np
 
 import tapewire as tw
-from benchmarks import processes, report, runner
+from benchmarks import processes, report
 from benchmarks.loads import LOADS
 from tests.support import servers
 
@@ -85,7 +85,7 @@ def main():
             rows.append(_row(load))
             print(*rows[-1], sep=" | ", flush=True)
     if not sys.argv[1:]:
-        report.fill(runner.PAGE, "bystander", report.markdown(rows))
+        report.publish("bystander", rows)
 
 
 if __name__ == "__main__":
